@@ -28,7 +28,7 @@ class Training:
     validate_every: PositiveInt | None = None  # steps; by default, once an epoch
     lr: PositiveFloat = 1e-5
     text_lr: NonNegativeFloat | None = None  # for a pretrained text encoder; by default `lr`
-    optimiser: Literal["adamw", "adam"] = "adamw"  # "adam" adds the decay to the gradient
+    optimiser: Literal["adamw", "adam", "muon"] = "adamw"  # "adam" puts decay in the gradient
     weight_decay: NonNegativeFloat = 1e-3
     beta2: Annotated[float, Field(gt=0, lt=1)] = 0.999
     clip_norm: PositiveFloat | None = None
