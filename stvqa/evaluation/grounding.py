@@ -82,7 +82,7 @@ def read_true_spans(path: Path | str) -> dict[str, Evidence]:
     return evidence
 
 # %% ../../nbs/evaluation/grounding.ipynb #72c3a0ea
-FLOORS = {"middle instant": (1 / 2, 1 / 2), "middle third": (1 / 3, 2 / 3), "whole video": (0, 1)}
+FLOORS = {"middle instant": (3, 3), "middle third": (2, 4), "whole video": (0, 6)}  # in sixths
 
 
 def score_grounding(
@@ -106,7 +106,7 @@ def score_grounding(
         return {name: 100 * float(x.mean()) for name, x in values.items()} | {"interval": interval}
 
     floors = {
-        name: scores({key: (a * e.duration, b * e.duration) for key, e in truth.items()})
+        name: scores({key: (a * e.duration / 6, b * e.duration / 6) for key, e in truth.items()})
         for name, (a, b) in FLOORS.items()
     }
     return ({} if spans is None else {"grounding": scores(spans)}) | {"floors": floors}
