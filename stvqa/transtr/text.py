@@ -15,6 +15,7 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
+from ..data.batches import Tokenizer
 from ..data.examples import MAX_TOKENS
 from ..data.packing import Tokens
 from ..errors import InputError
@@ -101,15 +102,8 @@ class WordEncoder(nn.Module):
         return torch.where(positions[..., None] == 0, means, vectors)
 
 # %% ../../nbs/transtr/text.ipynb #256c2961
-class Language(Protocol):
-    """Turns text into tokens, and builds their encoder."""
-
-    pad: int
-    limit: int  # tokens in one text
-    row: int | None  # the length of packed rows, if the encoder can take them
-
-    def tokenise(self, texts: Sequence[str], seconds: Sequence[str] | None = None) -> list[Tokens]:
-        """The tokens of each text, or of each text followed by its second."""
+class Language(Tokenizer, Protocol):
+    """A tokenizer that also builds the encoder of its tokens."""
 
     def encoder(self) -> nn.Module: ...
 
