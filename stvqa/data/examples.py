@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_FRAMES', 'MAX_OBJECTS', 'MAX_OPTIONS', 'MAX_TOKENS', 'MAX_PIXELS', 'Example', 'VideoFeatures', 'FeatureInfo',
-           'Features']
+           'Features', 'OneVideo']
 
 # %% ../../nbs/data/examples.ipynb #ec865890
 from collections.abc import Collection, Sequence
@@ -63,6 +63,18 @@ class Features(Protocol):
     def videos(self) -> Collection[str]: ...
 
     def read(self, videos: Sequence[str]) -> VideoFeatures: ...
+
+
+@dataclass(frozen=True)
+class OneVideo:
+    """The simplest `Features`: those of a single video, already in memory."""
+
+    info: FeatureInfo
+    videos: tuple[str]
+    features: VideoFeatures
+
+    def read(self, videos: Sequence[str]) -> VideoFeatures:
+        return VideoFeatures(*(array.repeat(len(videos), axis=0) for array in self.features))
 
 # %% ../../nbs/data/examples.ipynb #3a3443c1
 MAX_FRAMES = 1024

@@ -51,8 +51,9 @@ class Workers:
 
     def predict(self, task: Task, model: nn.Module, data: str, precision: str) -> Records:
         """The records of all of `data`, each example answered by exactly one process."""
-        for buffer in model.buffers() if self.team else ():  # batch norm's statistics drift apart
-            torch.distributed.broadcast(buffer, 0) if buffer.is_floating_point() else None
+        if self.team:  # the processes' batch-norm statistics drift apart in training
+            for buffer in filter(torch.is_floating_point, model.buffers()):
+                torch.distributed.broadcast(buffer, 0)
         with torch.no_grad(), autocast(self.device, precision):
             records = task.predict(model.eval(), data, self.shard)
         return {key: record for part in self.gather(records) for key, record in part.items()}
@@ -97,7 +98,8 @@ def _train(
 ) -> None:
     step, at, recipe = recorder.step, recorder.position, recorder.step.recipe
     began = saved = time.monotonic()
-    earlier, unread = at.seconds, []
+    earlier = at.seconds
+    unread: dict[int, dict[str, Any]] = {}
     batches = prefetch(lambda n: task.batch(n, workers.shard), range(at.step, steps), step.device)
     quiet = not (progress and workers.first)
     with tqdm(desc="training", total=steps, initial=at.step, disable=quiet, unit="step") as bar:
@@ -106,17 +108,22 @@ def _train(
             _seed(recipe.seed, at.step, workers.shard.index)
             share = at.share * schedule(at.step, steps, recipe)
             at.step += 1
-            unread.append((at.step, step(batch, share), recipe.lr * share))
+            loss, now = step(batch, share), time.monotonic()
+            unread[at.step] = {
+                "loss": loss,
+                "lr": recipe.lr * share,
+                "seconds": earlier + now - began,
+            }
             bar.update()
             validate = at.step % every == 0 or at.step == steps
             if not validate and at.step % 10:
                 continue
 
-            loss = _read_losses(unread, recorder)
+            shown = {"loss": _read_losses(unread, recorder)}
             if validate:
                 _validate(task, recorder, workers)
                 step.model.train()
-            bar.set_postfix({"loss": loss} | ({"best": at.best} if at.best_step else {}), False)
+            bar.set_postfix(shown | ({"best": at.best} if at.best_step else {}), False)
             now = time.monotonic()
             save, pause = workers.gather(_due(recipe, now - saved, now - began))[0]
             at.seconds = earlier + now - began
@@ -161,8 +168,8 @@ class Diverged(InputError):
     """Training produced a number that is not finite."""
 
 
-def _read_losses(unread: list[tuple[int, torch.Tensor, float]], recorder: Recorder) -> float:
-    rows = {number: {"loss": loss.item(), "lr": lr} for number, loss, lr in unread}
+def _read_losses(unread: dict[int, dict[str, Any]], recorder: Recorder) -> float:
+    rows = {number: row | {"loss": row["loss"].item()} for number, row in unread.items()}
     unread.clear()
     bad = [number for number, row in rows.items() if not math.isfinite(row["loss"])]
     if bad or not nn.utils.get_total_norm(list(recorder.step.model.parameters())).isfinite():
@@ -172,7 +179,7 @@ def _read_losses(unread: list[tuple[int, torch.Tensor, float]], recorder: Record
             "Lower training.lr, and train into another folder."
         )
     recorder.log(rows)
-    return rows[max(rows)]["loss"]
+    return float(rows[max(rows)]["loss"])
 
 
 def _validate(task: Task, recorder: Recorder, workers: Workers) -> None:
