@@ -72,7 +72,7 @@ def by_text(answer: str, options: Sequence[str]) -> int | None:
 
 def by_number(answer: str, options: Sequence[str], first: int = 0) -> int | None:
     """The option with this number, counting from `first`."""
-    match = re.fullmatch(r"(\d{1,3})(\.0+)?", answer)
+    match = re.fullmatch(r"(\d{1,3})([.,]0+)?(E\+00)?", answer)
     return int(match[1]) - first if match and 0 <= int(match[1]) - first < len(options) else None
 
 

@@ -66,8 +66,8 @@ class _Joined:
         """One field of the videos `ids`, at the steps `keep` if it has a time axis."""
         shape = self.first.shapes[field]
         kept = shape if keep is None else (len(keep), *shape[len(self.axes) :])
-        out = np.empty((len(ids), *kept), dtype)
-        whole = np.empty(shape, dtype) if math.prod(shape) > math.prod(kept) else None
+        out: NDArray[Any] = np.empty((len(ids), *kept), dtype)
+        whole = np.empty(shape, out.dtype) if math.prod(shape) > math.prod(kept) else None
         for video, target in zip(ids, out if out.size else (), strict=False):
             source, row = self.rows[video]
             source.read(field, row, target.reshape(shape) if whole is None else whole)

@@ -50,11 +50,14 @@ class Journal:
         self.out, self.recipe, self.folder = out, recipe, parts_folder(out)
         self.saved: dict[str, Entry] = {}  # when this process began
 
+    def parts(self) -> list[Path]:
+        return sorted(self.folder.glob("part-*.h5"))
+
     def contents(self) -> dict[Path, list[Entry]]:
         """The videos in each file. One that is in two files counts in the first."""
         found: dict[Path, list[Entry]] = {}
         seen: set[str] = set()
-        for file in filter(Path.exists, [self.out, *sorted(self.folder.glob("part-*.h5"))]):
+        for file in filter(Path.exists, [self.out, *self.parts()]):
             with closing(open_source(file)) as source:
                 texts = source.ids, source.texts("sources"), source.texts("fingerprints")
             found[file] = [entry for entry in map(Entry, *texts) if entry.video not in seen]
@@ -68,7 +71,7 @@ class Journal:
 
     def join(self) -> None:
         """Make one store of everything, holding one video in memory at a time."""
-        contents = self.contents()
+        contents = self.contents() if self.parts() else {}
 
         def rows() -> Iterator[VideoFeatures]:
             for file, entries in contents.items():
@@ -77,7 +80,7 @@ class Journal:
 
         if any(entries for file, entries in contents.items() if file != self.out):
             self._write(self.out, [e for entries in contents.values() for e in entries], rows())
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     def _write(self, path: Path, entries: Sequence[Entry], rows: Iterator[VideoFeatures]) -> None:
         ids, sources, fingerprints = zip(*entries, strict=True)
@@ -100,7 +103,7 @@ def _working(folder: Path) -> list[str]:
 def _check_recipe(journal: Journal, in_use: bool) -> None:
     """Refuse other settings than those of the saved work; where there is none, record ours."""
     note, wanted = journal.folder / "recipe.json", asdict(journal.recipe)
-    if file := next(filter(Path.exists, [journal.out, *journal.folder.glob("part-*.h5")]), None):
+    if file := next(filter(Path.exists, [journal.out, *journal.parts()]), None):
         with closing(open_source(file)) as source:
             if not source.ours:
                 raise InputError(f"{file} exists and is not an stvqa store. Write elsewhere.")
@@ -122,7 +125,8 @@ def open_journal(out: Path, recipe: Recipe, shard: tuple[int, int] = (0, 1)) -> 
     journal, name = Journal(out, recipe), "{}-of-{}".format(*shard)
     out.parent.mkdir(parents=True, exist_ok=True)
     gate = FileLock(out.with_name(f".{out.name}.lock"))
-    with ExitStack() as mine:
+    mine, finished = ExitStack(), False
+    try:
         with gate:
             working = _working(journal.folder)
             if any(other == name or not other.endswith(f"-of-{shard[1]}") for other in working):
@@ -131,9 +135,11 @@ def open_journal(out: Path, recipe: Recipe, shard: tuple[int, int] = (0, 1)) -> 
             mine.enter_context(exclusive(journal.folder / name))
             journal.saved = {e.video: e for part in journal.contents().values() for e in part}
         yield journal
+        finished = True
+    finally:
         with gate:
             mine.close()
-            if not _working(journal.folder):
+            if not _working(journal.folder) and (finished or not journal.parts()):
                 journal.join()
                 with suppress(OSError):
                     Path(gate.lock_file).unlink()

@@ -26,7 +26,7 @@ VIDEO_SUFFIXES = frozenset(
 
 def plain_name(name: str | Path) -> str:
     """A name with forward slashes, and one spelling for accents whichever system wrote it."""
-    text = os.fsencode(name).decode(errors="replace").replace("\\", "/")
+    text = os.fsencode(name).decode(errors="replace").replace("\\", "/").replace("\xa0", " ")
     return unicodedata.normalize("NFC", text)
 
 
@@ -85,6 +85,8 @@ def read_names(path: Path) -> dict[str, str]:
             raise InputError(f"{path}, line {number}: write a file's name, a space and its id.")
     if twice := repeats([stem for stem, _ in pairs]) or repeats([name for _, name in pairs]):
         raise InputError(f"{path} lists {twice} more than once. Keep one line for each.")
+    if not pairs:
+        raise InputError(f"{path} is empty. Give a line for each video: its name and its id.")
     return dict(pairs)
 
 # %% ../../nbs/data/names.ipynb #35400cdb

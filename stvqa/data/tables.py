@@ -74,13 +74,14 @@ class Row:
             raise self.error(f"{column} is empty. Fill it in, or remove the row.")
         return value
 
-    def number(self, column: str) -> float | None:
+    def number(self, column: str, whole: bool = False) -> float | None:
         """A cell that holds a number of at least zero, or nothing."""
         if not (text := self.text(column)):
             return None
-        if not re.fullmatch(r"\d{1,15}(\.\d*)?", text):
+        grouped = re.fullmatch(r"\d{1,3}[.,]\d{3}" if whole else r"\d{1,3},\d{3}", text)
+        if grouped or not re.fullmatch(r"\d{1,15}([.,]\d*)?([eE][+-]?\d\d?)?", text):
             raise self.error(f"{column} is {text!r}. Write a plain number, such as 1280 or 29.97.")
-        return float(text)
+        return float(text.replace(",", "."))
 
 # %% ../../nbs/data/tables.ipynb #04912b8f
 Aliases = Mapping[str, str]
@@ -116,7 +117,7 @@ def _csv(path: Path, text: str, required: Sequence[str], aliases: Aliases) -> It
     header, line = None, start + 1
     try:
         for raw in reader:
-            cells = [cell.strip() for cell in raw]
+            cells = [_text(cell) for cell in raw]
             header = header or cells
             if any(cells) and cells != header:
                 row = Row(f"{path}, line {line}", dict(zip(columns, cells, strict=False)))
@@ -166,7 +167,7 @@ def _json(path: Path, text: str, aliases: Aliases) -> Iterator[Row]:
 def _text(value: Any) -> str:
     if isinstance(value, float) and not math.isinf(value):
         return "" if math.isnan(value) else str(value).removesuffix(".0")
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value).replace("\xa0", " ").strip()
 
 # %% ../../nbs/data/tables.ipynb #5537d8e1
 class _PlainData(pickle.Unpickler):

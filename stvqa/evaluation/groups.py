@@ -7,6 +7,7 @@ __all__ = ['VideoMeta', 'read_video_meta', 'split_accuracy', 'top_share_accuracy
 
 # %% ../../nbs/evaluation/groups.ipynb #bcc19fdb
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,11 +33,12 @@ def read_video_meta(path: Path | str) -> VideoMeta:
     aliases = COLUMN_ALIASES | {"duration_s": "duration", "n_objects": "objects"}
     meta = VideoMeta({}, {})
     for row in read_table(Path(path), ["video"], aliases):
-        video = row.text("video", required=True)
-        frames, fps, seconds = map(row.number, ("frame_count", "fps", "duration"))
+        video = re.sub(r"^(\d+)\.0$", r"\1", row.text("video", required=True))
+        frames, objects = (row.number(name, whole=True) for name in ("frame_count", "objects"))
+        fps, seconds = row.number("fps"), row.number("duration")
         if frames and (fps or not seconds):
             seconds = frames / (fps or 29.97)
-        for measure, value in zip(meta, (seconds, row.number("objects")), strict=True):
+        for measure, value in zip(meta, (seconds, objects), strict=True):
             if value is not None and measure.setdefault(video, value) != value:
                 raise row.error(f"video {video} has other values in an earlier row. Keep one.")
     return meta

@@ -47,6 +47,11 @@ def read_predictions(path: Path | str, dataset: str = "custom") -> dict[str, Rec
         if prediction is None or key in records:
             raise InputError(f"{path}: {key} needs exactly one `prediction`.")
         records[key] = Record(prediction, answer)
+    values = (value for record in records.values() for value in record)
+    if dataset != "custom" and all(re.fullmatch(r"-?\d{1,9}", str(value)) for value in values):
+        return {
+            key: Record(int(p), int(a or 0)) for key, (p, a) in records.items()
+        }  # quoted indices
     return records
 
 
@@ -126,7 +131,9 @@ def _checked(
         elif isinstance(answer, str):
             if answer.casefold() != str(example.answer).casefold():
                 wrong.append(example.key)
-        elif not example.options and isinstance(prediction, int):
+        elif not example.options:
+            if not isinstance(prediction, int):
+                raise InputError(f"{example.key} predicts a text, but its answer is an index.")
             prediction = words.get(prediction, "")
         yield example, prediction
     if wrong:

@@ -1,0 +1,206 @@
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from stvqa.data.examples import FeatureInfo
+from stvqa.data.features import kept_steps, open_features
+from stvqa.data.names import VideoIndex, find_videos, read_names
+from stvqa.data.store import all_finite, from_arrays, write_features
+from stvqa.errors import InputError
+
+
+def h5(path, **contents):
+    with h5py.File(path, "w") as file:
+        file.update(contents)
+    return path
+
+
+def numbered(videos, *shape, width=3):
+    """Features whose value is 100 x the video's number + the time step."""
+    steps = np.arange(np.prod(shape)).reshape(*shape, 1)
+    return np.stack([100.0 * video + steps for video in videos]).repeat(width, -1)
+
+
+def objects_of(videos):
+    feat = numbered(videos, 8, 4)[:, :, :, None].repeat(2, 3)
+    bbox = np.zeros((*feat.shape[:-1], 4)) + [[32, 24, 160, 120], [0, 0, 0, 0]]
+    return {"feat": feat, "bbox": bbox}
+
+
+@pytest.mark.parametrize(
+    ("ids", "names"),
+    [
+        (np.array([14012319794, 7]), ["14012319794", "007"]),
+        (np.array([14012319794.0, 7.0]), ["14012319794", "video7"]),
+        (np.array([b"007", b"7"]), ["007", "7"]),
+        (np.array(["caf\u00e9", "video6513"], h5py.string_dtype()), ["cafe\u0301.mp4", "6513"]),
+    ],
+)
+def test_ids_of_any_type_join_in_any_order(tmp_path, ids, names):
+    features = open_features(h5(tmp_path / "f.h5", ids=ids, feat=numbered([1, 2], 4)))
+    assert features.read(names[::-1]).frames[:, 0, 0].tolist() == [200, 100]
+
+
+@pytest.mark.parametrize(
+    ("ids", "name", "shape"),
+    [
+        ("ids", "feat", (16,)),
+        ("ids", "resnet_features", (8, 4)),
+        ("ids", "resnext_features", (8,)),
+        ("vid", "CLIPL_I", (32,)),
+        ("vid", "swin_2d", (32,)),
+        (None, "resnet_features", (8, 16)),
+    ],
+)
+def test_public_frame_layouts(tmp_path, ids, name, shape):
+    (tmp_path / "idx2vid.pkl").write_bytes(pickle.dumps(["5", "6"]))
+    contents = {name: numbered([5, 6], *shape)} | ({ids: [5, 6]} if ids else {})
+    features = open_features(h5(tmp_path / "f.h5", **contents))
+    batch, steps = features.read(["6"]), np.prod(shape)
+    assert features.info == FeatureInfo(steps, 3)
+    assert batch.frames[0, :, 0].tolist() == list(range(600, 600 + steps))
+    assert batch.objects.shape == (1, steps, 0, 0) and np.isnan(batch.times).all()
+
+
+@pytest.mark.parametrize("npz", [False, True])
+def test_splits_and_objects_join_on_ids_and_time(tmp_path, npz):
+    frames = [h5(tmp_path / f"{v[0]}.h5", ids=v, feat=numbered(v, 16)) for v in ([1, 2], [3, 4])]
+    objects = h5(tmp_path / "o.h5", ids=[b"3", b"1", b"2"], **objects_of([3, 1, 2]))
+    if npz:
+        (objects := tmp_path / "regions").joinpath("0").mkdir(parents=True)
+        for v in (1, 2, 3):
+            np.savez(objects / "0" / f"{v}.npz", **{k: a[0] for k, a in objects_of([v]).items()})
+    features = open_features(frames, objects, sizes={"3": (320, 240)})
+    batch = features.read(["3", "1"])
+    assert (features.info, set(features.videos)) == (FeatureInfo(16, 3, 2, 3), {"1", "2", "3"})
+    assert batch.frames[:, 0, 0].tolist() == [300, 100]
+    assert batch.objects[0, :, 0, 0].tolist() == list(range(301, 332, 2))
+    assert np.allclose(batch.boxes[:, 0, 0], [[0.1, 0.1, 0.5, 0.5], [0.2, 0.2, 1, 1]])
+    assert batch.sizes.tolist() == [[320, 240], [160, 120]]
+    assert batch.object_mask[0, 0].tolist() == [True, False]
+    bursts = open_features(frames, objects, bursts=True).read(["1"]).objects
+    assert bursts[0, :6, 0, 0].tolist() == [100, 101, 102, 103, 108, 109]
+    with pytest.raises(InputError, match="No features of 4"):
+        features.read(["4"])
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"feat": np.ones((2, 4, 3))}, "no video ids"),
+        ({"ids": [1, 2], "feat": np.ones((3, 4, 3))}, "3 rows but 2"),
+        ({"ids": [1, 1], "feat": np.ones((2, 4, 3))}, "more than once"),
+        ({"ids": np.float32([14012319794]), "feat": np.ones((1, 4, 3))}, "rounds"),
+        ({"ids": [1], "feat": np.ones((1, 3))}, "needs one array"),
+        ({"ids": [1], "feat": np.ones((1, 1025, 1))}, "limits"),
+        ({"ids": [1], **objects_of([1])}, "holds objects"),
+    ],
+)
+def test_a_bad_layout_is_refused(tmp_path, contents, message):
+    with pytest.raises(InputError, match=f"f.h5.*{message}"):
+        open_features(h5(tmp_path / "f.h5", **contents))
+
+
+def test_nan_names_the_video(tmp_path):
+    feat = numbered([1, 2], 4)
+    feat[1, 2, 0] = np.nan
+    with pytest.raises(InputError, match="f.h5.*video 2 hold NaN"):
+        open_features(h5(tmp_path / "f.h5", ids=[1, 2], feat=feat)).read(["1", "2"])
+    with pytest.raises(InputError, match="video b hold NaN"):
+        write_features(tmp_path / "g.h5", ["a", "b"], from_arrays(feat))
+    assert [path.name for path in tmp_path.iterdir()] == ["f.h5"]
+
+
+@given(arrays(st.sampled_from([np.float16, np.float32]), st.integers(0, 9)))
+def test_the_quick_check_equals_isfinite(array):
+    assert all_finite(array) == np.isfinite(array).all()
+
+
+@given(st.integers(1, 300), st.integers(1, 300))
+def test_kept_steps_are_the_middles(a, b):
+    count, length = sorted([a, b])
+    middles = (np.arange(count) + 0.5) * length / count
+    assert np.abs(kept_steps((length,), count) + 0.5 - middles).max() <= 0.5 + 1e-9
+
+
+def test_stores_that_do_not_belong_together_are_refused(tmp_path):
+    row = from_arrays(np.ones((1, 2, 3)))
+    a, b, c = (
+        write_features(tmp_path / f"{i}.h5", [v], row, e)
+        for i, (v, e) in enumerate(["ax", "by", "ax"])
+    )
+    with pytest.raises(InputError, match="shape or encoder"):
+        open_features([a, b])
+    with pytest.raises(InputError, match="both hold a"):
+        open_features([a, c])
+
+
+def test_newer_and_damaged_stores_are_refused(tmp_path):
+    path = write_features(tmp_path / "f.h5", ["a"], from_arrays(np.ones((1, 2, 3))))
+    (tmp_path / "cut.h5").write_bytes(path.read_bytes()[:-9])
+    with h5py.File(path, "r+") as file:
+        file.attrs["stvqa_store"] = 2
+    with pytest.raises(InputError, match="version 2.*Upgrade"):
+        open_features(path)
+    with pytest.raises(InputError, match="cut.h5 is damaged"):
+        open_features(tmp_path / "cut.h5")
+
+
+def test_the_version_1_store_opens():
+    features = open_features(Path(__file__).parent / "fixtures" / "store_v1.h5")
+    batch = features.read(["clips/dog.mp4"])
+    assert features.info == FeatureInfo(2, 3, 2, 1, "frame-encoder", "object-encoder")
+    assert batch.frames.tolist() == [[[6, 7, 8], [9, 10, 11]]]
+    assert batch.objects.ravel().tolist() == [4, 5, 6, 7]
+    assert batch.boxes[0, 0, 0].tolist() == [0, 0.25, 0.5, 1]
+    assert batch.object_mask.ravel().tolist() == [True, True, True, False]
+    assert (batch.times.tolist(), batch.sizes.tolist()) == ([[1, 3]], [[640, 480]])
+
+
+def test_writing_and_threaded_reading_hold_little(tmp_path):
+    rows = (from_arrays(np.full((1, 16, 4096), v, np.float32)) for v in range(100))
+    tracemalloc.start()
+    features = open_features(write_features(tmp_path / "f.h5", range(100), rows))
+    with ThreadPoolExecutor(3) as pool:
+        means = list(pool.map(lambda v: features.read([str(v)]).frames.mean(), range(100)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert means == list(range(100))
+    assert peak < (tmp_path / "f.h5").stat().st_size / 8
+
+
+def test_files_get_distinct_ids_and_names_find_them(tmp_path):
+    for name in [
+        "-a b.MP4",
+        "cafe\u0301.mov",
+        "x/v.mp4",
+        "y/v.mp4",
+        "y/v.avi",
+        "y/._v.avi",
+        "n.txt",
+    ]:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "x" / "loop").symlink_to(tmp_path)
+    files = find_videos([tmp_path])
+    assert list(files) == ["-a b", "caf\u00e9", "x/v", "y/v.avi", "y/v.mp4"]
+    assert list(find_videos([tmp_path / "x/v.mp4", tmp_path / "y/v.avi"])) == ["x/v", "y/v"]
+    index = VideoIndex(list(files), [str(file) for file in files.values()])
+    for name in ["x/v.mp4", ".\\x\\v.mp4", f"../{tmp_path.name}/x/v", str(tmp_path / "x/v.mp4")]:
+        assert index.find(name) == "x/v"
+    assert "z/v.mp4" not in index
+    with pytest.raises(InputError, match="could be x/v, y/v.mp4"):
+        index.find("v.mp4")
+
+
+def test_msvd_names(tmp_path):
+    (path := tmp_path / "names.txt").write_text("-4w_5_15 vid1\r\n\nmy clip.avi\tvideo9\n")
+    assert read_names(path) == {"-4w_5_15": "1", "my clip": "video9"}
