@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from ..cog.vocabulary import ANSWERS, WORDS
-from ..samnet.encoders import GRID, PooledEncoder, linear
+from ..samnet.encoders import GRID, Affine, PooledEncoder
 
 # %% ../../nbs/baselines/cog_model.ipynb #9fe525bf
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Pondering(nn.Module):
     def __init__(self, config: CogModelConfig) -> None:
         super().__init__()
         width, size, self.maps = config.width, config.controller, config.maps
-        self.features = linear(2 * width, 2 * width)
+        self.features = Affine(2 * width, 2 * width)
         nn.init.zeros_(self.features.weight)
-        self.places = nn.Sequential(linear(size, 10), nn.ReLU(), linear(10, GRID**2))
-        self.gates = linear(size + 2 * width, (width + 2) * self.maps)
-        self.describe = linear(GRID**2 * width, width)
+        self.places = nn.Sequential(Affine(size, 10), nn.ReLU(), Affine(10, GRID**2))
+        self.gates = Affine(size + 2 * width, (width + 2) * self.maps)
+        self.describe = Affine(GRID**2 * width, width)
         self.core = nn.GRUCell(4 * width + GRID**2 * (self.maps + 1), size)
 
     def forward(
@@ -101,7 +101,7 @@ class CogModel(nn.Module):
         self.semantic, self.ponder = SemanticMemory(config), Pondering(config)
         self.state = nn.Parameter(torch.zeros(config.controller))
         self.maps = nn.Parameter(torch.zeros(GRID**2, config.maps))
-        self.answer = linear(config.controller, len(ANSWERS))
+        self.answer = Affine(config.controller, len(ANSWERS))
 
     def forward(self, frames: Tensor, question: Tensor) -> CogOutput:
         words, keys = self.semantic(question)

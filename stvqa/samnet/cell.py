@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from .config import SAMNetConfig
 from .controller import attention_weight
-from .encoders import linear
+from .encoders import Affine
 
 # %% ../../nbs/samnet/cell.ipynb #386a7ccc
 class Found(NamedTuple):
@@ -30,7 +30,7 @@ class DotRetrieval(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.summary, self.weight = linear(width, width), attention_weight(width)
+        self.summary, self.weight = Affine(width, width), attention_weight(width)
         self.project = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width, width)))  # P
         self.key = nn.Parameter(nn.init.xavier_uniform_(torch.empty(width, 2 * width)))  # [W1 W2]
 
@@ -46,8 +46,8 @@ class Tests(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.control, self.summary = linear(width, 2 * width), linear(width, width)
-        self.pose = linear(width, 3 * (width + 1))
+        self.control, self.summary = Affine(width, 2 * width), Affine(width, width)
+        self.pose = Affine(width, 3 * (width + 1))
 
     def forward(self, control: Tensor, summary: Tensor) -> tuple[Tensor, Tensor]:
         direct, gain = self.control(control).chunk(2, dim=-1)
@@ -71,10 +71,14 @@ class ReasoningUnit(nn.Module):
     def __init__(self, config: SAMNetConfig) -> None:
         super().__init__()
         self.informed, self.exclusive = config.informed_gates, config.exclusive_writes
-        inputs, hidden = (6 + 4, 32) if self.informed else (6, 12)
-        self.hint = linear(config.width, 4) if self.informed else None
+        inputs, hidden, pace = (6 + 4, 32, 3) if self.informed else (6, 12, 1)
+        self.hint = Affine(config.width, 4) if self.informed else None
         self.network = nn.Sequential(
-            linear(inputs, hidden), nn.ELU(), linear(hidden, hidden), nn.ELU(), linear(hidden, 4)
+            Affine(inputs, hidden, pace),
+            nn.ELU(),
+            Affine(hidden, hidden),
+            nn.ELU(),
+            Affine(hidden, 4, pace),
         )
 
     def forward(self, control: Tensor, time: Tensor, seen: Tensor, recalled: Tensor) -> Tensor:
@@ -92,10 +96,10 @@ class SummaryUnit(nn.Module):
     def __init__(self, config: SAMNetConfig) -> None:
         super().__init__()
         width, self.product = config.width, config.product
-        self.update = linear(2 * width, width)
+        self.update = Affine(2 * width, width)
         if self.product:
-            self.named, self.new, self.old = (linear(width, width) for _ in range(3))
-            self.compare = nn.Sequential(linear(3 * width, width), nn.ELU(), linear(width, width))
+            self.named, self.new, self.old = (Affine(width, width) for _ in range(3))
+            self.compare = nn.Sequential(Affine(3 * width, width), nn.ELU(), Affine(width, width))
 
     def forward(self, control: Tensor, relevant: Tensor, summary: Tensor) -> Tensor:
         result: Tensor = self.update(torch.cat([relevant, summary], dim=-1))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from .config import SAMNetConfig
-from .encoders import QuestionEncoder, linear
+from .encoders import Affine, QuestionEncoder
 
 # %% ../../nbs/samnet/controller.ipynb #57b8369b
 TIME_CLASSES = ("now", "latest", "last1", "none")
@@ -40,10 +40,10 @@ class Controller(nn.Module):
         width = config.width
         self.encoder = QuestionEncoder(config)
         self.views = nn.ModuleList(
-            linear(2 * config.text_width, width) for _ in range(config.steps)
+            Affine(2 * config.text_width, width) for _ in range(config.steps)
         )
-        self.mix, self.weight = linear(2 * width, width), attention_weight(width)
-        self.classify = nn.Sequential(linear(width, width), nn.ELU(), linear(width, 4))
+        self.mix, self.weight = Affine(2 * width, width), attention_weight(width)
+        self.classify = nn.Sequential(Affine(width, width), nn.ELU(), Affine(width, 4))
         self.initial, self.dropout = nn.Parameter(torch.zeros(width)), nn.Dropout(config.dropout)
 
     def forward(self, question: Tensor) -> Plan:

@@ -22,7 +22,7 @@ from ..cog.vocabulary import ANSWERS, COLORS, SHAPES, split_words
 from ..errors import InputError
 from .config import SAMNetConfig
 from .controller import TIME_CLASSES
-from .encoders import GRID, linear
+from .encoders import GRID, Affine
 from .model import SAMNet, Trace
 
 # %% ../../nbs/samnet/guidance.ipynb #b05caf77
@@ -151,9 +151,10 @@ class Guide(nn.Module):
 
     def __init__(self, width: int, abstains: bool) -> None:
         super().__init__()
-        self.abstains, self.occupied = abstains, linear(width, 1)
-        self.attributes = linear(width, len(COLORS) + len(SHAPES) + 2)
-        self.value = linear(width, len(ANSWERS) + 1)
+        self.abstains, self.occupied = abstains, Affine(width, 1, pace=4)
+        nn.init.constant_(self.occupied.bias, -0.75)  # most cells are empty
+        self.attributes = Affine(width, len(COLORS) + len(SHAPES) + 2, pace=4)
+        self.value = Affine(width, len(ANSWERS) + 1, pace=2)
 
     def forward(self, trace: Trace, batch: dict[str, Tensor], weights: Guidance) -> Tensor:
         """The weighted sum of the losses."""

@@ -16,7 +16,7 @@ from ..cog.vocabulary import ANSWERS
 from .cell import Cell, Step
 from .config import SAMNetConfig
 from .controller import Controller, Plan
-from .encoders import ImageEncoder, linear
+from .encoders import Affine, ImageEncoder
 from .memory import Memory, empty_memory, write
 
 # %% ../../nbs/samnet/model.ipynb #6bd1faf8
@@ -58,9 +58,9 @@ class SAMNet(nn.Module):
         self.cell = Cell(config)
         self.initial = nn.Parameter(torch.zeros(config.width))
         self.dropout = nn.Dropout(config.dropout)
-        hidden = linear(both, both)
+        hidden = Affine(both, both)
         nn.init.kaiming_uniform_(hidden.weight)
-        self.answer = nn.Sequential(hidden, nn.ELU(), linear(both, len(ANSWERS)))
+        self.answer = nn.Sequential(hidden, nn.ELU(), Affine(both, len(ANSWERS)))
         self._reason: Callable[..., tuple[Memory, list[Tensor]]] = SAMNet.reason
 
     def forward(self, frames: Tensor, question: Tensor) -> Output:
