@@ -68,7 +68,9 @@ def test_json_reads_like_csv(read, lines):
     assert read(text, name="q.jsonl" if lines else "q.json") == EXPECTED
 
 
-words = st.text(st.characters(categories=["L", "N", "P", "Zs"]), min_size=1).map(str.strip)
+words = st.text(
+    st.characters(categories=["L", "N", "P"], include_characters=" \t\n"), min_size=1
+).map(str.strip)
 
 
 @given(

@@ -1,4 +1,5 @@
 import pickle
+import resource
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -154,6 +155,21 @@ def test_newer_and_damaged_stores_are_refused(tmp_path):
         open_features(tmp_path / "cut.h5")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_disk_that_fills_at_any_point_leaves_the_old_store(tmp_path):
+    rows = [from_arrays(np.ones((1, 2, 30)), np.ones((1, 2, 3, 30)))] * 4
+    path = write_features(tmp_path / "f.h5", "abcd", rows)
+    before, usual = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for room in range(0, len(before), 499):
+        with pytest.raises(OSError, match="too large"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+            try:
+                write_features(path, "efgh", rows)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
+
+
 def test_the_version_1_store_opens():
     features = open_features(Path(__file__).parent / "fixtures" / "store_v1.h5")
     batch = features.read(["clips/dog.mp4"])
@@ -196,7 +212,7 @@ def test_files_get_distinct_ids_and_names_find_them(tmp_path):
     index = VideoIndex(list(files), [str(file) for file in files.values()])
     for name in ["x/v.mp4", ".\\x\\v.mp4", f"../{tmp_path.name}/x/v", str(tmp_path / "x/v.mp4")]:
         assert index.find(name) == "x/v"
-    assert "z/v.mp4" not in index
+    assert "z/v.mp4" not in index and "y/v.webm" not in index
     with pytest.raises(InputError, match="could be x/v, y/v.mp4"):
         index.find("v.mp4")
 

@@ -69,7 +69,7 @@ def test_the_right_frames_at_the_right_times(tmp_path, monkeypatch, name):
     assert (sampled.pixels.shape, sampled.pixels.dtype) == ((4, 48, 64, 3), np.uint8)
     assert numbers(sampled) == [5, 15, 25, 35]
     assert [*sampled.times, sampled.duration] == pytest.approx([0.5, 1.5, 2.5, 3.5, 4])
-    assert sampled.pixels[0, 4, 4] == pytest.approx(
+    assert sampled.pixels[0, 4, 4].tolist() == pytest.approx(
         [76] * 3 if "grey" in name else [255, 0, 0], abs=8
     )
 

@@ -69,17 +69,17 @@ def load_pretrained(name: str, detector: bool = False) -> tuple[Any, Any]:
     return (model if detector else getattr(model, "vision_model", model)).eval(), processor
 
 # %% ../../nbs/data/encoders.ipynb #ce878a8d
-def frame_features(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+def frame_features(model: Any, images: Tensor) -> Tensor:
     """(T, frame_width)."""
-    output = model(**inputs)
+    output = model(pixel_values=images)
     has_token = hasattr(getattr(model, "embeddings", None), "cls_token")
     features: Tensor = output.last_hidden_state[:, 0] if has_token else output.pooler_output
     return features.flatten(1)
 
 
-def object_features(model: Any, inputs: dict[str, Tensor], count: int) -> tuple[Tensor, Tensor]:
+def object_features(model: Any, images: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Features (T, N, object_width) and boxes (T, N, 4), as corners in fractions."""
-    output = model(**inputs)
+    output = model(pixel_values=images)
     logits, queries = output.logits.float(), output.logits.shape[1]
     if logits.shape[-1] > model.config.num_labels:  # the last class is "no object"
         logits = logits.log_softmax(-1)[..., :-1]
@@ -135,31 +135,31 @@ class Encoders:
                         layer.bfloat16()
         return model.to(self.device, memory_format=torch.channels_last), processor
 
-    def _batches(self, pixels: Tensor, processor: Any, size: int) -> Iterator[dict[str, Tensor]]:
-        for images in pixels.split(size):
+    def _batches(self, pixels: Tensor, processor: Any) -> Iterator[Tensor]:
+        def prepared(images: Tensor) -> Tensor:
             images = images.to(self.device).permute(0, 3, 1, 2)
             ready = processor(images, input_data_format="channels_first", return_tensors="pt")
-            values = ready["pixel_values"].to(self.device, memory_format=torch.channels_last)
-            yield {"pixel_values": values}
+            values: Tensor = ready["pixel_values"]
+            return values.to(self.device, memory_format=torch.channels_last)
+
+        room = 50_000_000 if self.device.type == "cuda" else 3_000_000  # a CPU's cache is small
+        size = min(32, max(1, room // prepared(pixels[:1]).numel()))
+        return map(prepared, pixels.split(size))
 
     @torch.inference_mode()
     def __call__(self, sampled: SampledFrames) -> VideoFeatures:
         """The features of one video, as a batch of one."""
-        pixels, arrays = torch.from_numpy(sampled.pixels), {}
-        model, processor = self.framer
-        parts = [self._run(frame_features, model, x) for x in self._batches(pixels, processor, 32)]
-        arrays["frames"] = torch.cat(parts).half()
-        if self.detector:
-            model, processor = self.detector
-            size = 16 if self.device.type == "cuda" else 1  # a CPU is quickest within its cache
-            batches = self._batches(pixels, processor, size)
-            pairs = [self._run(object_features, model, x, self.objects) for x in batches]
-            objects, arrays["boxes"] = map(torch.cat, zip(*pairs, strict=True))
-            arrays["objects"] = objects.half()
+        pixels = torch.from_numpy(sampled.pixels)
+        with autocast(self.device, self.precision):
+            model, processor = self.framer
+            parts = [frame_features(model, batch) for batch in self._batches(pixels, processor)]
+            arrays = {"frames": torch.cat(parts).half()}
+            if self.detector:
+                model, processor = self.detector
+                batches = self._batches(pixels, processor)
+                pairs = [object_features(model, batch, self.objects) for batch in batches]
+                objects, boxes = map(torch.cat, zip(*pairs, strict=True))
+                arrays |= {"objects": objects.half(), "boxes": boxes}
         _, height, width, _ = pixels.shape
         found = {name: array.cpu().numpy()[None] for name, array in arrays.items()}
         return from_arrays(**found, times=sampled.times[None], sizes=np.array([[width, height]]))
-
-    def _run(self, function: Any, *arguments: Any) -> Any:
-        with autocast(self.device, self.precision):
-            return function(*arguments)

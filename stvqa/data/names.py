@@ -114,7 +114,10 @@ class VideoIndex(Collection[str]):
         name = re.sub(r"^(\.\./)+", "", posixpath.normpath(plain_name(name)))
         if self.integers:
             name = re.sub(r"^(vid(eo)?)?0*(?=\d+$)", "", _stem(name))
-        fits = self._aliases.get(name) or self._aliases.get(_stem(name), set())
+        # Another extension is fine, unless it is the extension that tells two videos apart.
+        fits = self._aliases.get(name) or {
+            v for v in self._aliases.get(_stem(name), ()) if v == _stem(v)
+        }
         if len(fits) > 1:
             raise InputError(f"The video {name!r} could be {listing(sorted(fits))}. Write which.")
         return next(iter(fits), None)

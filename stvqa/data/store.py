@@ -6,7 +6,9 @@
 __all__ = ['STORE_VERSION', 'from_arrays', 'all_finite', 'check_finite', 'check_counts', 'write_features']
 
 # %% ../../nbs/data/store.ipynb #950acdbc
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +83,41 @@ def check_counts(frames: int, objects: int, place: object) -> None:
             f"the limits are 1 to {MAX_FRAMES} frames and 0 to {MAX_OBJECTS} objects."
         )
 
+# %% ../../nbs/data/store.ipynb #810e4a51
+class _Watched(io.FileIO):
+    failure: OSError | None = None
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        with self._watching():
+            while rest:
+                rest = rest[super().write(rest) :]
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._watching():
+            super().truncate(size)
+        return size or 0
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[tuple[h5py.File, _Watched]]:
+    with replacing(path) as scratch, _Watched(scratch, "w+") as disk:
+        with h5py.File(disk, "w") as file:
+            yield file, disk
+        disk.check()
+
 # %% ../../nbs/data/store.ipynb #ed4c6514
 STORE_VERSION = 1
 
@@ -100,7 +137,7 @@ def write_features(
         raise InputError(
             f"{path}: give one id for each video; repeated: {repeats(videos) or None}."
         )
-    with replacing(path) as scratch, h5py.File(scratch, "w") as file:
+    with _new_file(path) as (file, disk):
         file.attrs.update(
             stvqa_store=STORE_VERSION, frame_encoder=frame_encoder, object_encoder=object_encoder
         )
@@ -115,6 +152,7 @@ def write_features(
             rows = slice(done, done := done + len(batch.frames))
             if done <= len(videos):
                 _write_batch(file, from_arrays(*batch), rows, videos, path)
+            disk.check()
         if done != len(videos):
             raise InputError(f"{path}: {len(videos)} ids, but features of {done} videos.")
     return path
