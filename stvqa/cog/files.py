@@ -53,7 +53,7 @@ def to_line(example: Example) -> str:
     return (
         f'{{"answers": {_compact([stored(answer) for answer in example.answers])},'
         f'"epochs": {len(example.scene)},"family": "{example.family}",'
-        f'"objects": [{objects}],"question": "{example.question}"}}'
+        f'"objects": [{objects}],"question": {_compact(example.question)}}}'
     )
 
 
@@ -87,7 +87,8 @@ def from_line(line: str, memory: int | None = None) -> Example:
     if max(map(len, scene)) > MAX_THINGS:
         raise InputError(f"a frame has more than {MAX_THINGS} objects")
     answers = [_position(a) if isinstance(a, list) else _ANSWERS[a] for a in row["answers"]]
-    return Example(family, question, scene, answers, reach(family, memory or count))
+    memory = count if memory is None else memory
+    return Example(family, question, scene, answers, reach(family, memory))
 
 # %% ../../nbs/cog/files.ipynb #3c072c84
 SPLITS = ("train", "val", "test")
@@ -216,8 +217,8 @@ def render_file(path: str | Path, out: str | Path) -> int:
     """Draw each example into a new npz file as `ex000`, `ex001`, ...; return how many."""
     import numpy as np
     import torch
-    from stvqa.cog.arrays import object_array
 
+    from stvqa.cog.arrays import object_array
     from stvqa.cog.render import render
 
     out, count = Path(out).expanduser(), 0

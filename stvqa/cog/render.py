@@ -66,11 +66,13 @@ def render(objects: Tensor) -> Tensor:
     row = rows[shape] + (y * SIZE // 1000)[:, None]
     column = columns[shape] + (x * SIZE // 1000)[:, None]
     inside = (row.minimum(column) >= 0) & (row.maximum(column) < SIZE) & (color >= 0)[:, None]
-    spare = count * SIZE**2  # one more pixel takes whatever is not drawn
+    end = count * SIZE**2  # past it, each object has a spare pixel for whatever is not drawn
+    spare = torch.arange(end, end + len(flat), device=flat.device)[:, None]
     pixel = torch.where(inside, frame[:, None] * SIZE**2 + (row * SIZE + column), spare).flatten()
 
     order = ((x * 1024 + y) * 32 + ranks[color])[:, None].expand_as(row).flatten()
-    top = order.new_empty(spare + 1).scatter_reduce_(0, pixel, order, "amax", include_self=False)
-    canvas = palette.new_zeros(spare + 1, 3)
+    top = order.new_empty(end + len(flat))
+    top.scatter_reduce_(0, pixel, order, "amax", include_self=False)
+    canvas = palette.new_zeros(len(top), 3)
     canvas[pixel] = palette.index_select(0, (top[pixel] & 31).clamp_(0, len(COLORS) - 1))
-    return canvas[:spare].view(*batch, SIZE, SIZE, 3)
+    return canvas[:end].view(*batch, SIZE, SIZE, 3)

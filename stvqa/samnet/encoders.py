@@ -75,9 +75,10 @@ class PooledEncoder(nn.Sequential):
         super().__init__(*layers[:-1])
 
     def forward(self, input: Tensor) -> Tensor:
-        pixels = input.to(next(self.parameters()).dtype).permute(0, 3, 1, 2)  # channels last
-        cells: Tensor = super().forward(pixels)
-        return cells.flatten(2).transpose(1, 2)
+        image = input.to(next(self.parameters()).dtype).permute(0, 3, 1, 2)  # channels last
+        for layer in self:
+            image = layer(image)
+        return image.flatten(2).transpose(1, 2)
 
 # %% ../../nbs/samnet/encoders.ipynb #07d55a81
 class Convolution(Affine):
@@ -150,7 +151,7 @@ class StridedEncoder(nn.Module):
             lines = reduce(torch.bitwise_or, down.unbind(-1)).unfold(2, layer.size, layer.stride)
             sites, index = _number(reduce(torch.bitwise_or, lines.unbind(-1)) != 0)
             rows = layer(_look_up(rows, windows[sites]).view(-1, layer.in_features))
-        return _look_up(self.project(self.mix(rows)), index).unflatten(0, (-1, GRID**2))
+        return _look_up(self.project(self.mix(rows)), index).view(len(frames), GRID**2, -1)
 
     def _pixels(self, rgb: Tensor) -> Tensor:
         lit = reduce(torch.bitwise_or, rgb.unbind(-1))[..., None].bool().to(self.first.weight.dtype)
@@ -173,4 +174,4 @@ class ImageEncoder(nn.Module):
         cells = cells.to(self.places.dtype, memory_format=torch.contiguous_format)
         if self.axes is not None:
             cells = cells + (self.places[..., None] * self.axes).sum(1)
-        return cells.unflatten(0, frames.shape[:-3])
+        return cells.view(*frames.shape[:-3], *cells.shape[1:])

@@ -63,27 +63,33 @@ class CogConfig:
         return CogTask(self)
 
 # %% ../../nbs/training/cog.ipynb #50f9b801
+def _is_right(prediction: Any, answer: Any) -> bool:
+    return prediction == answer if isinstance(answer, str) else math.dist(prediction, answer) < 0.15
+
+
 def score_frames(records: Records) -> dict[str, Any]:
     """Percentages, from records that list a prediction and an answer for each scored frame."""
-    right: Counter[str] = Counter()
-    frames: Counter[str] = Counter()
-    for record in records.values():
-        for prediction, answer in zip(record["prediction"], record["answer"], strict=True):
-            word = isinstance(answer, str)
-            right[record["family"]] += (
-                prediction == answer if word else math.dist(prediction, answer) < 0.15
-            )
-            frames[record["family"]] += 1
+    frames = [
+        (record, _is_right(prediction, answer))
+        for record in records.values()
+        for prediction, answer in zip(record["prediction"], record["answer"], strict=True)
+    ]
     if not frames:
         raise InputError("No frame of this data has an answer, so there is nothing to score.")
-    by_family = {family: 100 * right[family] / frames[family] for family in sorted(frames)}
+
+    def by(key: str) -> dict[str, float]:
+        right = Counter(record[key] for record, is_right in frames if is_right)
+        total = Counter(record[key] for record, _ in frames)
+        return {str(name): 100 * right[name] / total[name] for name in sorted(total)}
+
+    families, lengths = by("family"), by("length")
     return {
-        "accuracy": 100 * right.total() / frames.total(),
-        "family_accuracy": sum(by_family.values()) / len(by_family),
+        "accuracy": 100 * sum(is_right for _, is_right in frames) / len(frames),
+        "family_accuracy": sum(families.values()) / len(families),
         "examples": len(records),
-        "frames": frames.total(),
-        "by_family": by_family,
-    }
+        "frames": len(frames),
+        "by_family": families,
+    } | ({"by_length": lengths} if len(lengths) > 1 else {})
 
 # %% ../../nbs/training/cog.ipynb #bd99ab51
 class CogTask:
@@ -127,6 +133,8 @@ class CogTask:
         guided = data == "train" and replace(self.config.guidance, cells=0)
         while chunk := list(islice(examples, 256)):
             parts.append(pack(chunk) | (targets(chunk) if guided else {}))
+            if data not in ("train", "val"):
+                parts[-1]["length"] = np.array([len(example.scene) for example in chunk])
         if not parts:
             raise InputError(
                 f"The data {data!r} has only pointing questions, which this model does not answer. "
@@ -193,6 +201,7 @@ class CogTask:
                 scored[t] = [round(value, 4) for value in places[t]], (point / 1000).tolist()
         return {
             "family": self.names[arrays["family"][row]],
+            "length": int(arrays["length"][row]) if "length" in arrays else len(words),
             "frames": list(scored),
             "prediction": [prediction for prediction, _ in scored.values()],
             "answer": [answer for _, answer in scored.values()],
