@@ -51,19 +51,25 @@ CUSTOM = VideoQAConfig(
 )
 COGLONG = VideoQAConfig(
     TranSTRConfig(
-        64, 1, 128, dropout=0.0, aligned=True, k_objects=4, selector=Selector(samples=16)
+        64,
+        1,
+        128,
+        dropout=0.0,
+        aligned=True,
+        k_objects=4,
+        selector=Selector(samples=16, sigma=0.25),
     ),
     TextConfig("words"),
     CogLong(),
     Training(
-        steps=1500,
+        steps=2000,
         validate_every=500,
         lr=1e-3,
         text_lr=2e-4,
         beta2=0.98,
         clip_norm=1.0,
         warmup=20,
-        decay=0.5,
+        decay=0.7,
         precision="fp32",  # its matrices are too small to gain from bfloat16
     ),
 )
