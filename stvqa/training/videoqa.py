@@ -21,6 +21,9 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ..baselines.blind import BlindConfig
+from ..baselines.eigv import EIGVConfig
+from ..baselines.mspan import MSPANConfig
+from ..baselines.vgt import VGTConfig
 from ..cog.detector import CogLong, word_vectors
 from ..data.batches import Batcher, Reading, VideoFeed
 from ..data.examples import Example, FeatureInfo, Features
@@ -37,7 +40,7 @@ from ..transtr.model import TranSTRConfig
 from ..transtr.text import Language, Pretrained, TextConfig, Words
 
 # %% ../../nbs/training/videoqa.ipynb #046df3f7
-Model = TranSTRConfig | BlindConfig
+Model = TranSTRConfig | BlindConfig | MSPANConfig | EIGVConfig | VGTConfig
 Source = Files | CogLong
 
 
