@@ -7,7 +7,7 @@ __all__ = ['paint', 'run']
 
 # %% ../../nbs/bench/cog.ipynb #a695c88b
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,13 +16,13 @@ import torch
 from numpy.typing import NDArray
 
 from .timing import Row, Size, measure
-from ..cog.arrays import Arrays, join, pack
+from ..cog.arrays import Arrays, pack
 from ..cog.files import check, read_examples, write_dataset
 from ..cog.generator import VARIANTS
 from ..cog.language import FAMILIES
 from ..cog.render import SIZE, glyphs, render
 from ..cog.vocabulary import COLORS, RGB
-from ..training.devices import pick_device
+from ..devices import pick_device
 
 # %% ../../nbs/bench/cog.ipynb #2a4cceb0
 def paint(objects: list[list[int]]) -> NDArray[np.uint8]:
@@ -38,8 +38,7 @@ def paint(objects: list[list[int]]) -> NDArray[np.uint8]:
 
 # %% ../../nbs/bench/cog.ipynb #575d17fd
 def _read(folder: Path) -> Arrays:
-    examples = read_examples(folder)
-    return join([pack(chunk) for chunk in iter(lambda: list(islice(examples, 256)), [])])
+    return pack(read_examples(folder))
 
 
 def _cases(variant: str, per_family: int, folder: Path) -> Iterator[Row]:

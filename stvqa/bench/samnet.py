@@ -14,9 +14,9 @@ import torch
 
 from .timing import Row, Size, measure
 from ..cog.render import render
+from ..devices import autocast, pick_device
 from ..samnet.model import SAMNet
 from ..training.cog import PRESETS, CogTask
-from ..training.devices import autocast, pick_device
 from ..training.step import Step
 from ..training.task import Shard, Training
 

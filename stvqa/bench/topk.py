@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from .timing import Row, Size, measure
-from ..training.devices import pick_device
+from ..devices import pick_device
 from ..transtr.topk import one_hot_estimator, perturbed_topk
 
 # %% ../../nbs/bench/topk.ipynb #ccc24ac1

@@ -22,7 +22,7 @@ from ..data.encoders import load_pretrained
 from ..data.extraction import extract
 from ..data.features import open_features
 from ..data.video import Image, sample_frames
-from ..training.devices import pick_device
+from ..devices import pick_device
 
 # %% ../../nbs/bench/video.ipynb #854ac2ad
 def plain_frames(path: Path, frames: int) -> Image:

@@ -23,8 +23,8 @@ from transformers.utils import logging
 from .examples import VideoFeatures
 from .store import from_arrays
 from .video import SampledFrames
+from ..devices import autocast, pick_device
 from ..errors import InputError, listing
-from ..training.devices import autocast, pick_device
 
 # %% ../../nbs/data/encoders.ipynb #1197b936
 FRAME_ENCODER = "google/vit-large-patch16-224-in21k"

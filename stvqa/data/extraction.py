@@ -26,8 +26,8 @@ from .journal import Entry, Journal, Recipe, open_journal
 from .names import find_videos, plain_name
 from .store import check_counts, check_finite
 from .video import SampledFrames, sample_frames
+from ..devices import pick_device
 from ..errors import InputError
-from ..training.devices import pick_device
 
 # %% ../../nbs/data/extraction.ipynb #5976461f
 @dataclass

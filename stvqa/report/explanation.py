@@ -19,8 +19,8 @@ from torch import nn
 from ..cog.detector import SimulatedFeatures
 from ..cog.render import render
 from ..data.examples import Example, Features
+from ..devices import autocast
 from .filmstrip import Box, Frame, strip_figure, strip_html
-from ..training.devices import autocast
 from ..training.videoqa import VideoQATask
 
 if TYPE_CHECKING:

@@ -63,9 +63,8 @@ def picture(image: Image.Image, size: int, style: str = "") -> str:
     image.thumbnail((size, size))
     image.save(buffer, "WEBP", quality=80, lossless=image.getcolors(64) is not None)
     data = base64.b64encode(buffer.getvalue()).decode()
-    return (
-        f'<img alt="" style="display:block;margin:0;{style}" src="data:image/webp;base64,{data}">'
-    )
+    source = f"data:image/webp;base64,{data}"
+    return f'<img alt="" style="display:block;margin:0;{style}" src="{source}">'
 
 
 def row_html(cells: Sequence[str], gap: int = 8) -> str:
@@ -77,19 +76,20 @@ def row_html(cells: Sequence[str], gap: int = 8) -> str:
 def bars_html(values: Mapping[str, float], marked: str | None = None) -> str:
     """Labelled bars for values between 0 and 1; the label `marked` gets a tick."""
     cells = [
-        f'<span>{escape(label)}{" ✓" * (label == marked)}</span><span style="white-space:nowrap">'
-        f'<span style="display:inline-block;height:10px;width:{120 * value:.0f}px;background:{BAR}">'
-        f"</span> {value:.0%}</span>"
+        f"<span>{escape(label)}{' ✓' * (label == marked)}</span><span>"
+        f'<i style="display:inline-block;height:10px;width:{90 * value:.0f}px;background:{BAR}">'
+        f"</i> {value:.0%}</span>"
         for label, value in values.items()
     ]
-    style = "display:grid;grid-template-columns:auto 170px;justify-content:start;gap:0 10px"
+    style = "display:grid;grid-template-columns:auto 135px;justify-content:start;gap:0 10px"
     return f'<div style="{style}">{"".join(cells)}</div>'
 
 
 def _large_html(frame: Frame) -> str:
     boxes = [
-        f'<div title="object {slot}, score {score:.2f}" style="position:absolute;box-sizing:border-box;'
-        f"left:{x1:.1%};top:{y1:.1%};width:{x2 - x1:.1%};height:{y2 - y1:.1%};"
+        f'<div title="object {slot}, score {score:.2f}" style="position:absolute;'
+        f"box-sizing:border-box;left:{x1:.1%};top:{y1:.1%};"
+        f"width:{x2 - x1:.1%};height:{y2 - y1:.1%};"
         f'border:{f"1px solid {KEPT}" if rank else f"3px solid {STRONGEST}"}"></div>'
         for rank, (slot, (x1, y1, x2, y2), score) in enumerate(frame.boxes)
     ]
@@ -104,8 +104,8 @@ def strip_html(
     """The three parts as a fragment of HTML."""
     looks = {True: f"width:58px;outline:2px solid {STRONGEST}", False: "width:58px;opacity:.45"}
     small = [
-        f'<div title="{frame.caption}" style="font-size:10px">{picture(frame.image, 112, looks[frame.kept])}'
-        f"{frame.number}{' ★' * frame.needed}</div>"
+        f'<div title="{frame.caption}" style="font-size:10px">'
+        f"{picture(frame.image, 112, looks[frame.kept])}{frame.number}{' ★' * frame.needed}</div>"
         for frame in frames
     ]
     verdict = f"<b>{escape(next(iter(probabilities)))}</b>" + (

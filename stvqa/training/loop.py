@@ -24,9 +24,9 @@ from accelerate.utils import gather_object
 from torch import nn
 from tqdm.auto import tqdm
 
+from ..devices import autocast, pick_device
 from ..errors import InputError
 from ..storage import exclusive, write_json
-from .devices import autocast, pick_device
 from .progress import Recorder
 from .runs import check_folder, claim_folder, find_run, load_weights
 from .step import Step, schedule

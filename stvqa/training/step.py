@@ -13,7 +13,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from .devices import autocast
+from ..devices import autocast
 from .graphs import Replayed
 from .task import Batch, Training
 

@@ -28,12 +28,12 @@ from ..cog.detector import CogLong, word_vectors
 from ..data.batches import Batcher, Reading, VideoFeed
 from ..data.examples import Example, FeatureInfo, Features
 from ..data.sources import Files
+from ..devices import autocast
 from ..errors import InputError, listing
 from ..evaluation.accuracy import score_examples
 from ..evaluation.rationales import score_rationales
 from ..storage import write_json
 from .answering import answer_all
-from .devices import autocast
 from .task import Batch, Records, Shard, Training, shuffled
 from ..transtr.answerer import Answerer
 from ..transtr.model import TranSTRConfig

@@ -79,8 +79,9 @@ def sinkhorn_topk(scores: Tensor, k: int, epsilon: float = 0.1, iterations: int 
     real = scores > -torch.inf
     logits = (2 * scores.masked_fill(~real, 0) - 1) / epsilon
     with torch.no_grad():
-        ranked = logits.masked_fill(~real, -1e4).topk(min(k + 1, scores.shape[1])).values
-        shift = -ranked[:, -2:].mean(1, keepdim=True)  # start between the last in and first out
+        ranked = logits.masked_fill(~real, -torch.inf).topk(min(k + 1, scores.shape[1])).values
+        # Start between the last one in and the first one out.
+        shift = -ranked[:, -2:].mean(1, keepdim=True).nan_to_num(0, 0, 0)
         spare = real.sum(1, keepdim=True) - k
         for _ in range(iterations):
             kept = ((logits + shift).sigmoid() * real).sum(1, keepdim=True)

@@ -1,0 +1,82 @@
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stvqa.data.packing import pack
+from stvqa.transtr.text import PretrainedEncoder, packable
+
+SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+RELATIVE = {
+    "relative_attention": True,
+    "pos_att_type": ["c2p", "p2c"],
+    "position_biased_input": False,
+}
+FAMILIES = {
+    "bert": {},
+    "roberta": {},
+    "xlm-roberta": {},
+    "deberta": RELATIVE,
+    "deberta-v2": RELATIVE | {"position_buckets": 8},
+    "distilbert": {"hidden_dim": 16},
+    "mpnet": {},
+}
+TEXTS = [(2, 5, 6, 7, 8, 9, 3), (2, 10, 3), (2, 11, 12, 3), (2, 10, 3)]
+
+
+def build(family, frozen=False):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, intermediate_size=16, **SIZES, **FAMILIES[family]
+    )
+    config.initializer_range = 0.5
+    encoder = PretrainedEncoder(transformers.AutoModel.from_config(config), frozen)
+    packed = pack(TEXTS, config.pad_token_id, 16 if packable(config) else None, coarse=4)
+    return encoder, packed, [torch.from_numpy(array) for array in packed[:3]]
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=20).map(tuple), min_size=1),
+    st.sampled_from([None, 8, 64]),
+    st.sampled_from([1, 8]),
+)
+def test_packing_keeps_every_text_once_and_apart(texts, length, coarse):
+    packed = pack(texts, 0, length, coarse)
+    tokens, positions, segments = (array.ravel() for array in packed[:3])
+    assert (segments > 0).sum() == sum(map(len, set(texts)))
+    for text, start in zip(texts, packed.starts, strict=True):
+        own = (segments == segments[start]).nonzero()[0]
+        assert tuple(tokens[own]) == text and positions[own].tolist() == list(range(len(text)))
+        assert (
+            own[0] == start and start // packed.tokens.shape[1] == own[-1] // packed.tokens.shape[1]
+        )
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_packed_text_is_encoded_as_it_is_alone(family):
+    encoder, packed, rows = build(family)
+    vectors = encoder.eval()(*rows).flatten(0, 1)
+    for text, start in zip(TEXTS, packed.starts, strict=True):
+        alone = encoder.encoder(torch.tensor([text])).last_hidden_state[0]
+        torch.testing.assert_close(vectors[start : start + len(text)], alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["deberta", "deberta-v2"])
+def test_deberta_trains_under_bf16(family):
+    (encoder, _, rows), losses = build(family), []
+    optimiser = torch.optim.AdamW(encoder.parameters(), 1e-2)
+    for _ in range(25):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = (encoder(*rows)[rows[2] > 0][:, 0] - 2).square().mean()
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] / 4
+
+
+def test_a_frozen_encoder_neither_learns_nor_drops_out():
+    encoder, _, rows = build("bert", frozen=True)
+    first, second = encoder.train()(*rows), encoder(*rows)
+    assert torch.equal(first, second) and not first.requires_grad
