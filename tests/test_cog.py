@@ -17,7 +17,7 @@ from stvqa.cog.arrays import augment, join, pack
 from stvqa.cog.files import check, from_line, read_examples, render_file, to_line, write_dataset
 from stvqa.cog.generator import VARIANTS, Variant, draw_example, generate, variant_named
 from stvqa.cog.language import FAMILIES, parse
-from stvqa.cog.render import render
+from stvqa.cog.render import render, stamp_in_parallel
 from stvqa.cog.solver import Example, Thing, solve
 from stvqa.cog.vocabulary import COLORS, SHAPES, WORDS, word_ids
 from stvqa.errors import InputError
@@ -130,8 +130,10 @@ place = st.sampled_from([0, 50, 480, 500, 520, 1000]) | st.integers(0, 1000)
 
 @given(st.lists(st.tuples(st.integers(-1, 20), st.integers(0, 31), place, place), max_size=12))
 def test_renderer_equals_painting_in_order(objects):
-    frame = render(torch.tensor(objects, dtype=torch.int16).view(len(objects), 4))
-    assert np.array_equal(frame, paint(objects))
+    scene = torch.tensor(objects, dtype=torch.int16).view(len(objects), 4)
+    video, expected = torch.stack([scene, scene.flip(0)]), [paint(objects)] * 2
+    assert np.array_equal(render(video), expected)
+    assert np.array_equal(stamp_in_parallel(video).view(2, 112, 112, 3), expected)
 
 
 def test_renderer_needs_no_values_off_the_cpu():

@@ -6,7 +6,7 @@
 __all__ = ['Arrays', 'ANSWER_INDEX', 'object_array', 'pack', 'join', 'augment']
 
 # %% ../../nbs/cog/arrays.ipynb #9c608003
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,41 +14,67 @@ from numpy.typing import NDArray
 
 from .language import FAMILIES
 from .solver import Example, Scene
-from .vocabulary import ANSWERS, COLORS, SHAPES, SIDES, WORD_INDEX, WORDS, word_ids
+from stvqa.cog.vocabulary import (
+    ANSWERS,
+    COLORS,
+    MAX_WORDS,
+    SHAPES,
+    SIDES,
+    WORD_INDEX,
+    WORDS,
+    word_ids,
+)
 
 # %% ../../nbs/cog/arrays.ipynb #af22af17
 Arrays = dict[str, NDArray[Any]]
 _INDEX = {name: index for names in (COLORS, SHAPES, FAMILIES) for index, name in enumerate(names)}
 ANSWER_INDEX: dict[object, int] = {name: index for index, name in enumerate(ANSWERS)}
+_LABELS = {name: (ANSWER_INDEX.get(name, -1), -1, -1) for name in (*ANSWERS, None)}
 
 
-def object_array(scenes: Sequence[Scene]) -> NDArray[np.int16]:
+def _padded(rows: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
+    """`rows` dealt into groups of `counts` rows, which are padded to one size."""
+    filled = np.arange(counts.max(initial=1)) < counts[:, None]
+    groups = np.full((*filled.shape, *rows.shape[1:]), -1, rows.dtype)
+    groups[filled] = rows
+    return groups
+
+
+def object_array(scenes: Iterable[Scene]) -> NDArray[np.int16]:
     """Scenes as (E, T, N, 4); a frame's things keep their order."""
-    frames = max(map(len, scenes))
-    counts = np.array([[*map(len, scene)] + [0] * (frames - len(scene)) for scene in scenes])
-    filled = np.arange(max(counts.max(), 1)) < counts[..., None]
     values: list[int] = []
+    lengths, counts = [], []
     for scene in scenes:
+        lengths.append(len(scene))
         for things in scene:
+            counts.append(len(things))
             for it in things:
                 values += _INDEX[it.color], _INDEX[it.shape], it.x, it.y
-    objects = np.full((*filled.shape, 4), -1, np.int16)
-    objects[filled] = np.array(values, np.int16).reshape(-1, 4)
-    return objects
+    frames = _padded(np.array(values, np.int16).reshape(-1, 4), np.array(counts, int))
+    return _padded(frames, np.array(lengths, int))
 
 
-def pack(examples: Sequence[Example]) -> Arrays:
-    """The arrays of some examples; `family` indexes `FAMILIES`."""
-    objects = object_array([example.scene for example in examples])
-    answers = [e.answers + [None] * (objects.shape[1] - len(e.answers)) for e in examples]
+def pack(examples: Iterable[Example]) -> Arrays:
+    """The arrays of some examples, taken one at a time. `family` indexes `FAMILIES`."""
+    words, families, lengths = bytearray(), [], []
+    labels: list[int] = []  # per frame: the answer's index, then its position
+
+    def noted(example: Example) -> Scene:
+        words.extend(word_ids(example.question))
+        families.append(_INDEX[example.family])
+        lengths.append(len(example.answers))
+        for answer in example.answers:
+            labels.extend((-1, *answer) if isinstance(answer, tuple) else _LABELS[answer])
+        return example.scene
+
+    objects = object_array(map(noted, examples))
+    targets = _padded(np.array(labels, np.int16).reshape(-1, 3), np.array(lengths, int))
     return {
         "objects": objects,
-        "question": np.array([word_ids(example.question) for example in examples], np.int8),
-        "answers": np.array([[ANSWER_INDEX.get(a, -1) for a in row] for row in answers], np.int8),
-        "points": np.array(
-            [[a if isinstance(a, tuple) else (-1, -1) for a in row] for row in answers], np.int16
-        ),
-        "family": np.array([_INDEX[example.family] for example in examples], np.int8),
+        "question": np.frombuffer(words, np.int8).reshape(-1, MAX_WORDS),
+        "answers": targets[..., 0].astype(np.int8),
+        "points": targets[..., 1:],
+        "family": np.array(families, np.int8),
     }
 
 

@@ -64,7 +64,7 @@ def _position(pair: Any) -> tuple[int, int]:
     x, y = pair
     if not (0 <= x <= 1 and 0 <= y <= 1):
         raise InputError(f"the position {pair} is not between 0 and 1")
-    return round(x * 1000), round(y * 1000)
+    return int(x * 1000 + 0.5), int(y * 1000 + 0.5)
 
 
 def from_line(line: str, memory: int | None = None) -> Example:
@@ -77,9 +77,11 @@ def from_line(line: str, memory: int | None = None) -> Example:
         raise InputError(f"{family!r} is not a COG family, or its question is not text")
     scene: Scene = [[] for _ in range(count)]
     for item in row["objects"]:
-        x, y = _position(item["location"])
+        (x, y), at = _position(item["location"]), item["epochs"]
         it = Thing(_COLORS[item["color"]], _SHAPES[item["shape"]], x, y, item["is_distractor"])
-        at = item["epochs"]
+        if type(at) is int and 0 <= at < count:  # nearly every object
+            scene[at].append(it)
+            continue
         for t in at if isinstance(at, list) else (at,):
             if not 0 <= t < count:
                 raise InputError(f"an object is in epoch {t}, but epochs run from 0 to {count - 1}")
