@@ -17,7 +17,7 @@ from ..data.examples import FeatureInfo
 from ..errors import InputError
 from .attention import Attention, Block, Sizes
 from .decoder import ChoiceDecoder, OpenDecoder, read_out
-from .reasoning import weighted_mean
+from .reasoning import Aggregator, weighted_mean
 
 # %% ../../nbs/transtr/answerer.ipynb #e2c42224
 class Video(NamedTuple):
@@ -60,13 +60,13 @@ class Answer(NamedTuple):
 class AnswererConfig:
     """Settings that every backbone has. A subclass adds its own, and builds it."""
 
-    width: PositiveInt = 768
+    width: PositiveInt = 768  # d
     heads: PositiveInt = 8
-    feed_forward: PositiveInt = 2048
+    feed_forward: PositiveInt = 2048  # hidden width in transformer layers
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    decoder: bool = True
+    decoder: bool = True  # False joins each option to the question instead
     candidate: Literal["answer", "question+answer"] = "answer"  # the text behind a query
-    open_query: Literal["learned", "question"] = "learned"
+    open_query: Literal["learned", "question"] = "learned"  # for open-ended questions
     project: bool = True  # False takes text and frame features as they are
     aligned: bool = False  # words and features share one space from the start
 
@@ -158,3 +158,8 @@ def compare_directly(model: nn.Module) -> None:
                 layer.weight.data = 0.1 * layer.weight.data + torch.eye(len(layer.weight))
         if isinstance(block, Block) and isinstance(block.inner, Attention):
             block.inner.out.weight.data *= 0.1
+    # A frame's feature mixes all of its objects. The chosen one must stand out from that mix.
+    for part in model.modules():
+        if isinstance(part, Aggregator) and part.block is not None and part.block.cross is not None:
+            part.block.cross.value.weight.data *= 2
+            part.block.cross.out.weight.data *= 2

@@ -28,7 +28,7 @@ class TranSTRConfig(AnswererConfig):
     k_frames: PositiveInt | None = 5  # K_f; None keeps all
     k_objects: PositiveInt | None = 12  # K_o; None keeps all
     selector: Selector = Selector()
-    aggregation: Aggregation = "frame"
+    aggregation: Aggregation = "frame"  # for Eq. 4: "frame", "video" or "mean"
     blocks: Literal["residual", "layers"] = "residual"  # for Eq. 1, 2 and 4
     boxes: Literal["relative", "pixels"] = "relative"
 

@@ -23,10 +23,10 @@ class Selector:
 
     method: Literal["perturbed", "sinkhorn", "random", "hard"] = "perturbed"
     distinct: bool = True  # a token picked twice counts once; the released code counts it twice
-    samples: PositiveInt = 500
-    sigma: PositiveFloat = 0.05
-    epsilon: PositiveFloat = 0.1
-    iterations: PositiveInt = 200
+    samples: PositiveInt = 500  # of perturbed top-K's noise
+    sigma: PositiveFloat = 0.05  # its standard deviation
+    epsilon: PositiveFloat = 0.1  # Sinkhorn's entropy weight
+    iterations: PositiveInt = 200  # Sinkhorn's
 
     def choose(self, scores: Tensor, k: int, training: bool) -> Tensor:
         """Slots (B, K, N) for `scores` (B, N)."""
