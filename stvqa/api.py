@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from .cog.detector import CogLong
+from .data.batches import tokenise
 from .data.examples import Example, Features, OneVideo
 from .data.names import VideoIndex, find_videos
 from .devices import pick_device
@@ -133,6 +134,7 @@ def ask(
     if not example.question or len(options) == 1 or not all(map(str.strip, options)):
         raise InputError("Give a question, and either no options or at least two, none empty.")
     task.shape.check([example], task.shape.info, "your request")
+    tokenise([example], task.language, "alone")  # refuse long text before the slow part
     if Path(video).is_file():
         if isinstance(opened.config.data, CogLong):
             raise InputError(f"{run} reads simulated features. Give a generated video's id: test0.")

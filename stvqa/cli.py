@@ -131,7 +131,6 @@ def train(
 def presets(name: Annotated[str | None, Argument()] = None, as_json: Json = False) -> None:
     """List the presets, or the settings of one."""
     from stvqa.training.presets import PRESETS, preset
-
     from stvqa.training.runs import flatten
 
     if name:
@@ -262,11 +261,13 @@ def render(file: Path, out: Annotated[Path, Option(help="An .npz file.")]) -> No
 def demo(
     out: Annotated[Path | None, Option(help="[default: demo in the runs folder]")] = None,
     seed: Annotated[int, Option(min=0)] = 0,
+    steps: Annotated[int | None, Option(min=1, help="Train for longer or shorter.")] = None,
+    test_videos: Annotated[int | None, Option(min=4)] = None,
 ) -> None:
     """Generate videos, train TranSTR, score its rationales, and run the shipped SAMNet."""
     from stvqa.reproduce.demo import run_demo
 
-    run_demo(out, seed)
+    run_demo(out, seed=seed, steps=steps, test_videos=test_videos)
 
 
 @app.command()

@@ -13,10 +13,11 @@ from ..settings import bundled, load_settings
 from ..storage import exclusive
 
 # %% ../../nbs/reproduce/demo.ipynb #a342d6f8
-def run_demo(out: str | Path | None = None, seed: int = 0) -> Path:
+def run_demo(out: str | Path | None = None, **parameters: int | None) -> Path:
     """Run the demo into `out`, by default `demo` in the runs folder, and return that folder."""
     folder = Path(out or load_settings().runs / "demo").resolve()
     with exclusive(folder):
         notebook = bundled("nbs/experiments/demo.ipynb")
-        run_notebook(notebook, folder / "demo.ipynb", {"out": folder, "seed": seed}, echo=True)
+        given = {name: value for name, value in parameters.items() if value is not None}
+        run_notebook(notebook, folder / "demo.ipynb", {"out": folder, **given}, echo=True)
     return folder

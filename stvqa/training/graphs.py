@@ -6,6 +6,7 @@
 __all__ = ['Result', 'Replayed']
 
 # %% ../../nbs/training/graphs.ipynb #3a69a744
+import warnings
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -40,7 +41,8 @@ class Replayed(Generic[Result]):
 
     def _warm_up(self, batch: Batch) -> Result:
         self.stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self.stream):
+        with torch.cuda.stream(self.stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*capturable=True")  # the capture comes next time
             result = self.function(batch)
         torch.cuda.current_stream().wait_stream(self.stream)
         return result

@@ -164,6 +164,11 @@ def claim_folder(folder: Path, config: Config, fingerprint: str, device: torch.d
     """Record a new run, or check that a resumed one sees the data that it began with."""
     if not (folder / "run.json").exists():
         settings = TypeAdapter(type(config)).dump_python(config, mode="json")
+        if _settings(type(config), {"settings": settings}, folder) != config:
+            raise InputError(
+                f"These settings would not open as they are. Declare the types of your own "
+                f"classes in the fields of a subclass of {type(config).__name__}."
+            )
         record = {"format": FORMAT, "kind": type(config).__name__, "settings": settings}
         record |= {"fingerprint": fingerprint, "environment": environment(device)}
         write_json(folder / "run.json", record)

@@ -27,7 +27,9 @@ def schedule(step: int, steps: int, recipe: Training) -> float:
     return min(1.0, rising, falling)
 
 # %% ../../nbs/training/step.ipynb #ad4ea2b7
-def make_optimisers(model: nn.Module, recipe: Training) -> list[torch.optim.Optimizer]:
+def make_optimisers(
+    model: nn.Module, recipe: Training, replay: bool = False
+) -> list[torch.optim.Optimizer]:
     """The optimisers that between them update each trainable parameter once."""
     linear = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)}
     text, matrices, others = [], [], []
@@ -47,7 +49,7 @@ def make_optimisers(model: nn.Module, recipe: Training) -> list[torch.optim.Opti
         weight_decay=recipe.weight_decay,
         decoupled_weight_decay=recipe.optimiser != "adam",
         fused=recipe.tuned,
-        capturable=others[0].is_cuda,
+        capturable=replay,
     )
     if not matrices:
         return [adam]
@@ -78,13 +80,14 @@ class Step:
         self.device = next(model.parameters()).device
         if recipe.tuned and callable(tune := getattr(model, "tune", None)):
             tune(self.device)
-        self.optimisers = make_optimisers(model, recipe)
-        # A replayed step reads its learning rate from the device. Muon cannot.
-        self.replay = recipe.tuned and self.device.type == "cuda" and len(self.optimisers) == 1
+        # A replayed step reads its learning rate from the device, which Muon cannot.
+        alone_on_gpu = self.device.type == "cuda" and not team
+        self.replay = recipe.tuned and alone_on_gpu and recipe.optimiser != "muon"
+        self.optimisers = make_optimisers(model, recipe, self.replay)
         self.rates = [group["lr"] for group in self._groups()]
         objective = _Objective(model, loss)
         self.objective = team.prepare(objective) if team else objective
-        self.update = Replayed(self._update) if self.replay and not team else self._update
+        self.update = Replayed(self._update) if self.replay else self._update
 
     def __call__(self, batch: Batch, share: float = 1.0) -> Tensor:
         """Take a step at `share` of the learning rate, and return the mean loss."""

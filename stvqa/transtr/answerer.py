@@ -60,9 +60,9 @@ class Answer(NamedTuple):
 class AnswererConfig:
     """Settings that every backbone has. A subclass adds its own, and builds it."""
 
-    width: PositiveInt = 768  # d
+    width: Annotated[int, Field(ge=1, le=8192)] = 768  # d
     heads: PositiveInt = 8
-    feed_forward: PositiveInt = 2048  # hidden width in transformer layers
+    feed_forward: Annotated[int, Field(ge=1, le=32768)] = 2048  # hidden width of full blocks
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     decoder: bool = True  # False joins each option to the question instead
     candidate: Literal["answer", "question+answer"] = "answer"  # the text behind a query

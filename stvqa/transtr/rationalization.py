@@ -7,10 +7,10 @@ __all__ = ['Selector', 'count_once', 'Selection', 'Rationalizer']
 
 # %% ../../nbs/transtr/rationalization.ipynb #bb5a7f1c
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from .attention import Block, Sizes
@@ -23,7 +23,7 @@ class Selector:
 
     method: Literal["perturbed", "sinkhorn", "random", "hard"] = "perturbed"
     distinct: bool = True  # a token picked twice counts once; the released code counts it twice
-    samples: PositiveInt = 500  # of perturbed top-K's noise
+    samples: Annotated[int, Field(ge=1, le=10_000)] = 500  # of perturbed top-K's noise
     sigma: PositiveFloat = 0.05  # its standard deviation
     epsilon: PositiveFloat = 0.1  # Sinkhorn's entropy weight
     iterations: PositiveInt = 200  # Sinkhorn's

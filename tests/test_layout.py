@@ -1,0 +1,58 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import stvqa
+
+ROOT = Path(stvqa.__file__).parent
+LAYERS = [
+    "errors settings storage devices",
+    "data",
+    "cog",
+    "transtr samnet",
+    "baselines",
+    "evaluation",
+    "training",
+    "report",
+    "api",
+    "bench reproduce",
+    "cli __main__",
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("[!_]*.py"))]
+
+
+def imported(module):
+    """The top-level parts of the package that `module` imports, inside functions too."""
+    for node in ast.walk(ast.parse((ROOT / module).read_text())):
+        if isinstance(node, ast.ImportFrom):
+            base = ["stvqa", *module.parts][: -node.level] if node.level else []
+            prefix = base + (node.module.split(".") if node.module else [])
+            paths = [[*prefix, alias.name] for alias in node.names]
+        else:
+            paths = [a.name.split(".") for a in node.names] if isinstance(node, ast.Import) else []
+        yield from (path[1] for path in paths if path[0] == "stvqa" and len(path) > 1)
+
+
+@pytest.mark.parametrize("module", MODULES, ids=str)
+def test_imports_run_one_way(module):
+    own = module.parts[0].removesuffix(".py")
+    assert [name for name in imported(module) if LEVEL[name] > LEVEL[own]] == []
+
+
+def test_training_and_benchmarks_need_no_notebook_or_video_library():
+    absent = dict.fromkeys(["nbdev", "fastcore", "papermill", "av", "IPython"])
+    hide = f"import sys; sys.modules.update({absent})"
+    use = "import stvqa.api, stvqa.cli, stvqa.bench.suite, stvqa.bench.transtr, stvqa.bench.samnet"
+    done = subprocess.run([sys.executable, "-c", f"{hide}; {use}"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_notebook_is_in_the_sidebar():
+    notebooks = ROOT.parent / "nbs"
+    listed = (notebooks / "sidebar.yml").read_text().split()
+    pages = [path.relative_to(notebooks).as_posix() for path in notebooks.rglob("[!_]*.ipynb")]
+    assert [page for page in pages if page not in listed and ".ipynb_" not in page] == []
