@@ -19,7 +19,7 @@ from stvqa.training.loop import Diverged
 from stvqa.training.overrides import override
 from stvqa.training.presets import PRESETS, preset
 from stvqa.training.runs import flatten, open_run
-from stvqa.training.step import Step
+from stvqa.training.step import ReplayableMuon, Step
 from stvqa.training.task import Shard
 from stvqa.training.videoqa import VideoQATask
 
@@ -212,3 +212,20 @@ def test_every_setting_survives_being_typed(name):
     flat = flatten(PRESETS[name])
     typed = {key: ",".join(x) if isinstance(x, tuple) else str(x) for key, x in flat.items()}
     assert override(PRESETS[name], typed) == PRESETS[name]
+
+
+def test_replayable_muon_takes_muons_steps_without_reading_its_rate():
+    weights = []
+    for kind, rate, device in [
+        (torch.optim.Muon, 0.03, "cpu"),
+        (ReplayableMuon, torch.tensor(0.03), "cpu"),
+        (ReplayableMuon, torch.tensor(0.03, device="meta"), "meta"),  # reading it would fail
+    ]:
+        torch.manual_seed(0)
+        weights.append(torch.nn.Parameter(torch.randn(4, 6, device=device)))
+        optimiser = kind(weights[-1:], lr=0.1)
+        optimiser.param_groups[0]["lr"] = rate
+        for _ in range(3):
+            weights[-1].grad = torch.randn(4, 6, device=device)
+            optimiser.step()
+    torch.testing.assert_close(weights[0], weights[1], atol=1e-3, rtol=0)
