@@ -98,11 +98,9 @@ def extract(
 ) -> None:
     """Encode the frames and objects of videos into a feature store."""
     from stvqa.data import extraction
+    from stvqa.data.encoders import FRAME_ENCODER, OBJECT_ENCODER
 
-    encoders = (
-        frame_encoder or extraction.FRAME_ENCODER,
-        object_encoder or extraction.OBJECT_ENCODER,
-    )
+    encoders = frame_encoder or FRAME_ENCODER, object_encoder or OBJECT_ENCODER
     summary = _report(
         lambda: asdict(
             extraction.extract(videos, out, frames, objects, *encoders, device, shard, names)

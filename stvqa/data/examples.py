@@ -74,7 +74,7 @@ class OneVideo:
     features: VideoFeatures
 
     def read(self, videos: Sequence[str]) -> VideoFeatures:
-        return VideoFeatures(*(array.repeat(len(videos), axis=0) for array in self.features))
+        return VideoFeatures._make(array.repeat(len(videos), axis=0) for array in self.features)
 
 # %% ../../nbs/data/examples.ipynb #3a3443c1
 MAX_FRAMES = 1024

@@ -40,9 +40,8 @@ class Files:
         names = "train", "val", "test", "features", "object_features"
         paths: dict[str, Any] = {name: getattr(self, name) for name in names}
         paths["folder"] = self.folder or load_settings().data / self.dataset
-        return replace(
-            self, **{k: v and str(Path(v).expanduser().resolve()) for k, v in paths.items()}
-        )
+        paths = {name: v and str(Path(v).expanduser().resolve()) for name, v in paths.items()}
+        return replace(self, **paths)
 
     def load(self, split: str) -> tuple[list[Example], Features]:
         """The examples of "train", "val", "test" or an annotation file, and their features."""

@@ -145,8 +145,8 @@ class Explorer:
         options = "".join(
             f'<option value="{escape(kind)}">{escape(kind)}</option>' for kind in types
         )
-        sliders = "".join(
-            f'<label>{name} <input id="{name}" type="range" value="0"> <output></output></label>'
+        sliders = "".join(  # they start at the last frame and step
+            f'<label>{name} <input id="{name}" type="range" value="100"> <output></output></label>'
             for name in ("frame", "step")
         )
         sections = "".join(

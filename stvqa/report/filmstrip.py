@@ -143,7 +143,7 @@ def strip_figure(
             textwrap.fill(f"{question}  →  {next(iter(probabilities))}", 120), fontsize=13
         )
         figure.supxlabel(_legend(frames), fontsize=9)
-        top, bottom = figure.subfigures(2, 1, height_ratios=heights).flat
+        top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=heights)[:, 0]
         for frame in frames:
             ax = top.add_subplot(rows, columns, frame.number + 1)
             ax.imshow(frame.image, alpha=1 if frame.kept else 0.4)

@@ -31,12 +31,12 @@ class ReplayableMuon(torch.optim.Muon):
     """Muon with its learning rate in a tensor, which PyTorch's would read back to the host."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         # The update is linear in the rate: take it at the initial rate, then go back part-way.
         (group,) = self.param_groups
         rate, before = group["lr"], [parameter.clone() for parameter in group["params"]]
         group["lr"] = self.defaults["lr"]
-        super().step(closure)
+        super().step(closure)  # type: ignore[no-untyped-call]
         back, group["lr"] = 1 - rate / self.defaults["lr"], rate
         for parameter, old in zip(group["params"], before, strict=True):
             parameter.lerp_(old, back)
@@ -57,7 +57,10 @@ def make_optimisers(
             matrices.append(parameter)
         else:
             others.append(parameter)
-    groups = [{"params": others, "lr": recipe.lr}, {"params": text, "lr": recipe.text_lr}]
+    groups: list[dict[str, Any]] = [
+        {"params": others, "lr": recipe.lr},
+        {"params": text, "lr": recipe.text_lr},
+    ]
     adam = torch.optim.Adam(
         [group for group in groups if group["params"]],
         betas=(0.9, recipe.beta2),

@@ -124,8 +124,10 @@ class VideoQATask:
         else:
             texts = {text for e in self.load("train")[0] for text in (e.question, *e.options)}
             words = sorted({word for text in texts for word in Words.split(text)})
-            vectors = np.random.default_rng(0).normal(size=(len(words), self.config.model.width))
-        return Words(words, torch.from_numpy(vectors).float(), text.frozen)
+            vectors = np.random.default_rng(0).standard_normal(
+                (len(words), self.config.model.width), np.float32
+            )
+        return Words(words, torch.from_numpy(vectors), text.frozen)
 
     def build_model(self) -> Answerer:
         answers = len(self.shape.answers) or None

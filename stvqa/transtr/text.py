@@ -60,7 +60,8 @@ class PretrainedEncoder(nn.Module):
         self.train()
 
     def forward(self, tokens: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
-        config, vectors = self.encoder.config, torch.empty(0)
+        config = self.encoder.config
+        vectors: Tensor
         if not packable(config):
             vectors = self.encoder(input_ids=tokens, attention_mask=(segments > 0).long())[0]
             return vectors
