@@ -61,14 +61,14 @@ class PretrainedEncoder(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, segments: Tensor) -> Tensor:
         config = self.encoder.config
-        vectors: Tensor
-        if not packable(config):
-            vectors = self.encoder(input_ids=tokens, attention_mask=(segments > 0).long())[0]
-            return vectors
-        first = config.pad_token_id + 1 if PACKABLE[config.model_type] else 0
-        embedded = self.encoder.embeddings(input_ids=tokens, position_ids=positions + first)
-        same_text = segments[:, None, :, None] == segments[:, None, None, :]
-        vectors = self.encoder.encoder(embedded, attention_mask=same_text).last_hidden_state
+        if packable(config):
+            first = config.pad_token_id + 1 if PACKABLE[config.model_type] else 0
+            embedded = self.encoder.embeddings(input_ids=tokens, position_ids=positions + first)
+            same_text = segments[:, None, :, None] == segments[:, None, None, :]
+            output = self.encoder.encoder(embedded, attention_mask=same_text)
+        else:
+            output = self.encoder(input_ids=tokens, attention_mask=(segments > 0).long())
+        vectors: Tensor = output.last_hidden_state
         return vectors
 
     def train(self, mode: bool = True) -> Self:
