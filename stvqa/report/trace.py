@@ -84,7 +84,7 @@ def _film(axes: list[Axes], watched: Watched, frame: int) -> None:
 
 def _words(ax: Axes, watched: Watched, step: int) -> None:
     count = len(watched.words)
-    ax.imshow(watched.trace.words[:, :count], cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    ax.imshow(watched.trace.words[:, :count].numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
     outline = Rectangle((-0.5, step - 0.5), count, 1, fill=False, edgecolor=_ORANGE, linewidth=2.5)
     ax.add_patch(outline).set_clip_on(False)
     ax.set_xticks(range(count), watched.words, rotation=45 * (count > 12), parse_math=False)
@@ -119,12 +119,12 @@ def trace_figure(watched: Watched, frame: int = -1, step: int = -1) -> Figure:
         (time, "Temporal class", TIME_CLASSES, trace.time[step]),
         (gates, "Gates", GATES, trace.gates[frame, step]),
     ):
-        ax.barh(names, values, color=_BLUE)
+        ax.barh(names, values.tolist(), color=_BLUE)
         ax.set(xlim=(0, 1), title=title)
         ax.invert_yaxis()
     slots = np.arange(trace.read.shape[-1])
-    memory.bar(slots - 0.2, trace.read[frame, step], 0.4, color=_BLUE, label="read")
-    memory.bar(slots + 0.2, trace.head[frame, step], 0.4, color=_ORANGE, label="write")
+    memory.bar(slots - 0.2, trace.read[frame, step].tolist(), 0.4, color=_BLUE, label="read")
+    memory.bar(slots + 0.2, trace.head[frame, step].tolist(), 0.4, color=_ORANGE, label="write")
     memory.set(ylim=(0, 1.25), yticks=[0, 0.5, 1], xlabel="slot", title="Memory heads")
     memory.set_xticks(slots[:: -(-len(slots) // 8)])
     memory.legend(ncols=2, fontsize=8, frameon=False, loc="upper center", columnspacing=1)
