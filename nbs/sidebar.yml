@@ -16,6 +16,7 @@ website:
           - guides/settings.ipynb
           - guides/formats.ipynb
           - guides/differences.ipynb
+          - guides/performance.ipynb
           - api.ipynb
           - cli.ipynb
       - section: TranSTR
