@@ -94,3 +94,19 @@ def test_messages_between_scales_follow_their_equation(count):
         alpha = (layer.key(near, question)[0] @ layer.query(nodes[0, i]) / 8**0.5).softmax(0)
         heard = torch.nn.functional.elu(alpha @ layer.value(near, question)[0])
         torch.testing.assert_close(found[0, i], layer.merge(torch.cat([nodes[0, i], heard])))
+
+
+@every
+@both
+def test_each_backbone_can_fit_a_batch(name, decoder):
+    task, model = prepared(name, decoder)
+    batch, optimiser = task.batch(0, Shard()), torch.optim.Adam(model.parameters(), 3e-3)
+    model.eval()  # no noise
+    for _ in range(100):
+        total, count = task.loss(model, batch)
+        if total / count < 0.2:
+            break
+        optimiser.zero_grad()
+        total.backward()
+        optimiser.step()
+    assert total / count < 0.2

@@ -17,17 +17,17 @@ import pandas as pd
 from ..storage import replacing
 
 # %% ../../nbs/report/tables.ipynb #944968e8
-def _cells(table: pd.DataFrame) -> list[list[str]]:
-    """The header and the rows as text. A column named `p` or `p (...)` holds p-values."""
+def _cells(table: pd.DataFrame, decimals: int) -> list[list[str]]:
+    """The header and the rows as text. A column named `p (...)` holds p-values."""
 
     def text(column: str, value: Any) -> str:
         if pd.isna(value):
             return "–"
         if isinstance(value, bool) or not isinstance(value, Real):
             return " ".join(str(value).split())
-        if column.split(" (")[0] == "p":
+        if column.startswith("p ("):
             return "<0.001" if value < 0.001 else f"{value:.3f}"
-        return f"{value:,}" if isinstance(value, Integral) else f"{value:z,.1f}"
+        return f"{value:,}" if isinstance(value, Integral) else f"{value:z,.{decimals}f}"
 
     names = [" ".join(str(name).split()) for name in table.columns]
     return [names, *(list(map(text, names, row)) for row in table.itertuples(index=False))]
@@ -37,13 +37,13 @@ def _numeric(table: pd.DataFrame) -> list[bool]:
     return [any(isinstance(x, Real) for x in column) for _, column in table.items()]
 
 # %% ../../nbs/report/tables.ipynb #8dba3c17
-def as_markdown(table: pd.DataFrame, caption: str) -> str:
+def as_markdown(table: pd.DataFrame, caption: str, decimals: int = 1) -> str:
     """A pipe table, with its caption as a paragraph below."""
 
     def escaped(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|$&~^@#{}]", r"\\\g<0>", text)
 
-    header, *rows = ([escaped(cell) for cell in row] for row in _cells(table))
+    header, *rows = ([escaped(cell) for cell in row] for row in _cells(table, decimals))
     rule = ["--:" if numeric else ":----" for numeric in _numeric(table)]
     lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
     return "\n".join([*lines, "", escaped(" ".join(caption.split())), ""])
@@ -57,10 +57,11 @@ _LATEX = str.maketrans(
 )
 
 
-def as_latex(table: pd.DataFrame, caption: str) -> str:
+def as_latex(table: pd.DataFrame, caption: str, decimals: int = 1) -> str:
     """A `table` environment."""
     header, *rows = (
-        " & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in _cells(table)
+        " & ".join(cell.translate(_LATEX) for cell in row) + r" \\"
+        for row in _cells(table, decimals)
     )
     columns = "".join("r" if numeric else "l" for numeric in _numeric(table))
     caption = " ".join(caption.split()).translate(_LATEX)
@@ -86,8 +87,11 @@ def as_csv(table: pd.DataFrame, caption: str) -> str:
     return cells.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
 
 
-def write_table(table: pd.DataFrame, folder: Path, name: str, caption: str) -> None:
+def write_table(
+    table: pd.DataFrame, folder: Path, name: str, caption: str, decimals: int = 1
+) -> None:
     """Write `name`.csv, .md and .tex into `folder`."""
-    for suffix, render in {"csv": as_csv, "md": as_markdown, "tex": as_latex}.items():
+    texts = {"csv": as_csv(table, caption), "md": as_markdown(table, caption, decimals)}
+    for suffix, text in (texts | {"tex": as_latex(table, caption, decimals)}).items():
         with replacing(folder / f"{name}.{suffix}") as scratch:
-            scratch.write_text(render(table, caption), encoding="utf-8", newline="")
+            scratch.write_text(text, encoding="utf-8", newline="")

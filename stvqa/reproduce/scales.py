@@ -28,11 +28,12 @@ _LONG: dict[str, dict[str, Any]] = {
 _COG: dict[str, dict[str, Any]] = {
     "smoke": {"steps": 2, "batch": 4, "per_family": 1, "val_per_family": 1, "test_per_family": 1},
     "laptop": {
-        "steps": 150,
-        "batch": 32,
-        "per_family": 220,
-        "val_per_family": 5,
-        "test_per_family": 40,
+        "steps": 50,
+        "batch": 16,
+        "warmup": 5,
+        "per_family": 35,
+        "val_per_family": 2,
+        "test_per_family": 15,
     },
     "paper": {},
 }
@@ -87,8 +88,12 @@ def hard(scale: str) -> dict[str, Any]:
 
 def cog_test(scale: str, variant: str, many: bool = False) -> dict[str, Any]:
     """The changes that test any COG run on the 23 families of `variant` that a word answers."""
-    count = _COG[scale].get("test_per_family", 1000) * (5 if many and scale == "laptop" else 1)
-    return {"data.variant": variant, "data.pointing": False, "data.test_per_family": count}
+    changes: dict[str, Any] = {"data.variant": variant, "data.pointing": False}
+    if scale != "paper":
+        changes["data.test_per_family"] = (
+            200 if many and scale == "laptop" else _COG[scale]["test_per_family"]
+        )
+    return changes
 
 # %% ../../nbs/reproduce/scales.ipynb #57eadad0
 _PUBLIC = {

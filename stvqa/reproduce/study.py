@@ -130,6 +130,8 @@ def provenance(scale: str, seeds: int, runs: Sequence[Path]) -> dict[str, Any]:
         f" ({data}; {seeds} seed{'s' * (seeds > 1)}; {hardware})." if runs else "."
     )
     caption += " COG-Long is generated, and its features are simulated." * ("COG-Long" in data)
+    if scale == "laptop" and "COG " in data:
+        caption += " Learning COG takes thousands of steps: shorter runs cannot rank models."
     caption += " A smoke run only shows that the code runs." * (scale == "smoke")
     return {"caption": caption, "scale": scale, "seeds": seeds, "environments": environments}
 
@@ -170,12 +172,17 @@ class Study(Runs):
         return pd.DataFrame(self.about["rows"])
 
     def table(
-        self, table: pd.DataFrame, caption: str, part: str = "", measured: bool = True
+        self,
+        table: pd.DataFrame,
+        caption: str,
+        part: str = "",
+        measured: bool = True,
+        decimals: int = 1,
     ) -> Markdown:
         """Save and show a table. The caption of a `measured` one gains its provenance."""
         name, caption = self._labels(part, caption, measured)
-        write_table(table, self.places.results, name, caption)
-        return Markdown(as_markdown(table, caption))
+        write_table(table, self.places.results, name, caption, decimals)
+        return Markdown(as_markdown(table, caption, decimals))
 
     def figure(self, figure: Figure, caption: str, part: str = "", measured: bool = True) -> Image:
         """Save and show a figure."""
