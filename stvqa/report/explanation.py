@@ -26,7 +26,7 @@ from ..training.videoqa import VideoQATask
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# %% ../../nbs/report/explanation.ipynb #b80cd2ed
+# %% ../../nbs/report/explanation.ipynb #05e2c507
 @dataclass(frozen=True)
 class Explanation:
     """A model's answer to one question."""
@@ -71,6 +71,10 @@ class Explanation:
     def figure(self) -> "Figure":
         """The whole video, the kept frames with their boxes, and the probabilities."""
         return strip_figure(self.example.question, self.frames, self.probabilities, self.truth)
+
+    def __repr__(self) -> str:
+        kept = [frame.number for frame in self.frames if frame.kept]
+        return f"Explanation({self.example.question!r} -> {self.prediction!r}, frames {kept})"
 
     def _repr_html_(self) -> str:
         return strip_html(self.example.question, self.frames, self.probabilities, self.truth)
