@@ -8,10 +8,11 @@ __all__ = ['Explanation', 'explain_examples']
 # %% ../../nbs/report/explanation.ipynb #c059953c
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
 from torch import nn
@@ -22,9 +23,6 @@ from ..data.examples import Example, Features
 from ..devices import autocast
 from .filmstrip import Box, Frame, strip_figure, strip_html
 from ..training.videoqa import VideoQATask
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # %% ../../nbs/report/explanation.ipynb #05e2c507
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Explanation:
             "frames": kept,
         }
 
-    def figure(self) -> "Figure":
+    def figure(self) -> Figure:
         """The whole video, the kept frames with their boxes, and the probabilities."""
         return strip_figure(self.example.question, self.frames, self.probabilities, self.truth)
 

@@ -11,12 +11,12 @@ import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 from PIL import Image
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 KEPT, STRONGEST, BAR = "#56b4e9", "#e69f00", "#0072b2"  # from the Okabe-Ito palette
 
@@ -122,12 +122,8 @@ def strip_html(
 # %% ../../nbs/report/filmstrip.ipynb #59453017
 def strip_figure(
     question: str, frames: Sequence[Frame], probabilities: Mapping[str, float], truth: str | None
-) -> "Figure":
+) -> Figure:
     """The three parts as a Matplotlib figure, with the five best kept frames enlarged."""
-    import matplotlib
-    from matplotlib.figure import Figure
-    from matplotlib.patches import Rectangle
-
     aspect, columns = (
         frames[0].image.height / frames[0].image.width,
         16 if len(frames) <= 64 else 32,
