@@ -6,6 +6,10 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 1000px
+      margin-width: 200px
     html-math-method: mathml
     filters: [source_links.lua]
 
