@@ -75,7 +75,7 @@ def run_notebook(
                 stdout_file=sys.stdout if echo else None,
                 stderr_file=sys.stderr if echo else None,
                 kernel_manager_class=_ThisPython,
-                extra_arguments=["--log-level=ERROR", f"--IPKernelApp.code_to_run={_TEXT_BARS}"],
+                extra_arguments=["--log-level=CRITICAL", f"--IPKernelApp.code_to_run={_TEXT_BARS}"],
             )
         except papermill.PapermillExecutionError as error:
             failure = InputError(error.evalue) if error.ename == "InputError" else error
