@@ -51,7 +51,7 @@ def positions(n):
 def equations_1_to_3(block, f, q, k, p=0):
     f = attention(block.inner, f + p, f + p, f)[0] + f
     found, z = attention(block.cross, f + p, q, q)
-    pairs = sorted(((-z[t, w].item(), t) for t in range(len(f)) for w in range(len(q))))
+    pairs = sorted((-z[t, w].item(), t) for t in range(len(f)) for w in range(len(q)))
     kept = sorted({t for _, t in pairs[:k]})
     return (found + f)[kept], kept
 

@@ -6,6 +6,7 @@
 __all__ = ['Size', 'Row', 'measure']
 
 # %% ../../nbs/bench/timing.ipynb #c2e5c90f
+import gc
 import resource
 import statistics
 import sys
@@ -49,6 +50,7 @@ def measure(
     **facts: Any,
 ) -> Row:
     """Time `work`, which handles `items` `unit`. The warm-up calls include any compiling."""
+    gc.collect()  # or an earlier case's model would count
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     if cuda := _cuda():

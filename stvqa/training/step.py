@@ -102,7 +102,7 @@ class Step:
         self.rates = [group["lr"] for group in self._groups()]
         objective = _Objective(model, loss)
         self.objective = team.prepare(objective) if team else objective
-        self.update = Replayed(self._update) if self.replay else self._update
+        self.replayed = Replayed(self._update) if self.replay else None
 
     def __call__(self, batch: Batch, share: float = 1.0) -> Tensor:
         """Take a step at `share` of the learning rate, and return the mean loss."""
@@ -111,9 +111,8 @@ class Step:
                 group["lr"] = torch.as_tensor(group["lr"], device=self.device).fill_(rate * share)
             else:
                 group["lr"] = rate * share
-        return self.update(
-            {name: x.to(self.device, non_blocking=True) for name, x in batch.items()}
-        )
+        update = self.replayed or self._update
+        return update({name: x.to(self.device, non_blocking=True) for name, x in batch.items()})
 
     def _update(self, batch: Batch) -> Tensor:
         self.model.zero_grad()
