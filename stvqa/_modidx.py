@@ -566,6 +566,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'stvqa.report.diagram': {'stvqa.report.diagram.diagram': ('report/diagram.html#diagram', 'stvqa/report/diagram.py')},
             'stvqa.report.explanation': { 'stvqa.report.explanation.Explanation': ( 'report/explanation.html#explanation',
                                                                                     'stvqa/report/explanation.py'),
+                                          'stvqa.report.explanation.Explanation.__repr__': ( 'report/explanation.html#explanation.__repr__',
+                                                                                             'stvqa/report/explanation.py'),
                                           'stvqa.report.explanation.Explanation._repr_html_': ( 'report/explanation.html#explanation._repr_html_',
                                                                                                 'stvqa/report/explanation.py'),
                                           'stvqa.report.explanation.Explanation.as_dict': ( 'report/explanation.html#explanation.as_dict',

@@ -17,6 +17,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from .generator import MAX_FRAMES, Variant, generate, reach, variant_named
 from .language import FAMILIES, parse
 from .solver import Answer, Example, Scene, Solver, Thing
@@ -69,7 +71,7 @@ def _position(pair: Any) -> tuple[int, int]:
 
 def from_line(line: str, memory: int | None = None) -> Example:
     """The example on a line. By default a scan may go back to the first frame."""
-    row = json.loads(line)
+    row = from_json(line)  # faster than the standard library's, and parsing is most of reading
     count, family, question = row["epochs"], row["family"], row["question"]
     if not 1 <= count <= MAX_FRAMES or len(row["answers"]) != count:
         raise InputError(f"there must be 1 to {MAX_FRAMES} epochs, and one answer for each")
