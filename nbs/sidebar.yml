@@ -33,6 +33,7 @@ website:
         contents:
           - samnet/config.ipynb
           - samnet/encoders.ipynb
+          - samnet/sparse.ipynb
           - samnet/controller.ipynb
           - samnet/memory.ipynb
           - samnet/cell.ipynb

@@ -7,6 +7,7 @@ __all__ = ['GRID', 'Affine', 'QuestionEncoder', 'PooledBlock', 'PooledEncoder', 
 
 # %% ../../nbs/samnet/encoders.ipynb #805c09c4
 from functools import reduce
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 from ..cog.vocabulary import WORDS
 from .config import SAMNetConfig
+from .sparse import any_within, look_up, normalise, number
 
 # %% ../../nbs/samnet/encoders.ipynb #3ffc5a03
 GRID = 7  # cells along a frame's side
@@ -72,12 +74,18 @@ class PooledBlock(nn.Module):
         nn.init.constant_(self.convolve.bias, 0.01)
 
     def forward(self, image: Tensor) -> Tensor:
-        # A CPU takes a few frames at a time, so that a convolution's output stays in its cache.
-        parts = image.split(1024 // image.shape[-1]) if image.is_cpu else [image]
-        dtype = image.dtype if image.is_floating_point() else self.convolve.weight.dtype
-        pooled = [F.max_pool2d(self.convolve(part.to(dtype)), 2) for part in parts]
-        result: Tensor = self.norm(torch.cat(pooled) if len(pooled) > 1 else pooled[0])
-        return result if self.last else result.relu_()
+        return self._activate(self.norm(F.max_pool2d(self.convolve(image), 2)))
+
+    def sparse(self, windows: Tensor, index: Tensor) -> Tensor:
+        """A row for each of `windows` (groups, 4, 4, 16, inputs), whose map is `index`."""
+        # With 16 windows side by side on a third axis, the convolution has long rows to work on.
+        kernel = self.convolve.weight[..., None]
+        fours = F.conv3d(windows.movedim(-1, 1), kernel, self.convolve.bias).movedim(1, -1)
+        rows = F.max_pool2d(fours.flatten(3).movedim(-1, 1), 2).reshape(-1, len(kernel))
+        return self._activate(normalise(self.norm, rows, index))
+
+    def _activate(self, x: Tensor) -> Tensor:
+        return x if self.last else x.relu_()
 
 
 class PooledEncoder(nn.Module):
@@ -93,8 +101,30 @@ class PooledEncoder(nn.Module):
         )
 
     def forward(self, frames: Tensor) -> Tensor:
-        grid: Tensor = self.blocks(frames.permute(0, 3, 1, 2))  # channels stay last in memory
+        # The sparse form computes a whole black frame too, which pays off over several frames.
+        return self.sparse(frames) if frames.is_cpu and len(frames) > 3 else self.dense(frames)
+
+    def dense(self, frames: Tensor) -> Tensor:
+        """Ordinary convolutions over every site."""
+        image = frames.permute(0, 3, 1, 2)  # channels stay last in memory
+        grid: Tensor = self.blocks(image.to(next(self.parameters()).dtype))
         return grid.flatten(2).transpose(1, 2)
+
+    def sparse(self, frames: Tensor) -> Tensor:
+        """The same result, from one black frame and the sites that differ from it."""
+        image, rows = F.pad(frames, (0, 0, 1, 1, 1, 1, 1, 0)), None  # frame 0 is the black one
+        dtype = next(self.parameters()).dtype
+        lit = any_within(any_within(image.flatten(2).view(torch.int16), 1, 4, 2), 2, 6, 3) != 0
+        for block in self.blocks:
+            lit[0] = True
+            sites, index = number(lit)
+            index = torch.where(lit, index, index[0])
+            windows = image.unfold(1, 4, 2).unfold(2, 4, 2)[sites].unflatten(0, (-1, 16))
+            windows = windows.movedim((-2, -1), (1, 2)).contiguous()  # pixels, or rows' numbers
+            windows = windows.to(dtype) if rows is None else look_up(rows, windows)
+            rows, image = cast(PooledBlock, block).sparse(windows, index[1:]), F.pad(index, [1] * 4)
+            lit = any_within(any_within(F.pad(lit, [1] * 4), 1, 4, 2), 2, 4, 2)
+        return look_up(cast(Tensor, rows), index[1:]).flatten(1, 2)
 
 # %% ../../nbs/samnet/encoders.ipynb #07d55a81
 class Convolution(Affine):
@@ -120,20 +150,6 @@ class Convolution(Affine):
         return x.relu() - (self.pace * self.bias).relu().to(x.dtype)
 
 # %% ../../nbs/samnet/encoders.ipynb #e01e595b
-def _number(lit: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-    """The lit sites, and a map that numbers them from 1."""
-    sites = lit.nonzero()
-    index = torch.zeros_like(lit, dtype=torch.int32)
-    index[sites.unbind(1)] = torch.arange(1, len(sites) + 1, dtype=torch.int32)
-    # Spare rows, never read, round the count up: the CPU builds a kernel for each new shape.
-    spare = -len(sites) % max(16, 2 ** (len(sites).bit_length() - 5))
-    return F.pad(sites, (0, 0, 0, spare)).unbind(1), index
-
-
-def _look_up(rows: Tensor, index: Tensor) -> Tensor:
-    return F.pad(rows, (0, 0, 1, 0)).index_select(0, index.flatten().long())
-
-# %% ../../nbs/samnet/encoders.ipynb #d836f96d
 class StridedEncoder(nn.Module):
     """Frames (F, 112, 112, 3) of uint8 to cells (F, 49, D)."""
 
@@ -159,15 +175,13 @@ class StridedEncoder(nn.Module):
         """The same result, from the sites that see a lit pixel."""
         patches = frames.contiguous().view(-1, 28, 4, 28, 12)  # 4 lines of 4 RGB pixels each
         lines = reduce(torch.bitwise_or, patches.view(torch.int32).unbind(2))
-        (frame, row, column), index = _number(reduce(torch.bitwise_or, lines.unbind(-1)) != 0)
+        (frame, row, column), index = number(reduce(torch.bitwise_or, lines.unbind(-1)) != 0)
         rows = self.first(self._pixels(patches[frame, row, :, column].view(-1, 16, 3)).flatten(1))
         for layer in (self.second, self.third):
-            down = F.pad(index, [layer.margin] * 4).unfold(1, layer.size, layer.stride)
-            windows = down.unfold(2, layer.size, layer.stride)  # (F, H, W, size, size)
-            lines = reduce(torch.bitwise_or, down.unbind(-1)).unfold(2, layer.size, layer.stride)
-            sites, index = _number(reduce(torch.bitwise_or, lines.unbind(-1)) != 0)
-            rows = layer(_look_up(rows, windows[sites]).view(-1, layer.in_features))
-        return _look_up(self.project(self.mix(rows)), index).view(len(frames), GRID**2, -1)
+            image, span = F.pad(index, [layer.margin] * 4), (layer.size, layer.stride)
+            sites, index = number(any_within(any_within(image, 1, *span), 2, *span) != 0)
+            rows = layer(look_up(rows, image.unfold(1, *span).unfold(2, *span)[sites]).flatten(1))
+        return look_up(self.project(self.mix(rows)), index).flatten(1, 2)
 
     def _pixels(self, rgb: Tensor) -> Tensor:
         lit = reduce(torch.bitwise_or, rgb.unbind(-1))[..., None].bool().to(self.first.weight.dtype)
