@@ -145,7 +145,9 @@ def test_pointing_is_right_within_the_official_distance():
 def test_impossible_settings_are_refused():
     with pytest.raises(InputError, match="no pointing output"):
         tiny(pointing=True).task()
-    with pytest.raises(InputError, match="Guidance is for SAMNet"):
+    with pytest.raises(InputError, match="no gates to guide"):
+        replace(tiny("cog-model"), guidance=Guidance(gates=1)).task()
+    with pytest.raises(InputError, match="does not cover pointing"):
         replace(tiny("cog-model"), guidance=Guidance(words=1)).task()
 
 

@@ -7,16 +7,22 @@ __all__ = ['EIGVConfig', 'JointGraph', 'EIGV']
 
 # %% ../../nbs/baselines/eigv.ipynb #c7eebbee
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .graphs import AttentionPool, GraphConvolution, evidence, masked_softmax
+from stvqa.baselines.graphs import (
+    AttentionPool,
+    GraphConvolution,
+    evidence,
+    masked_softmax,
+    start_plainly,
+)
 from ..data.examples import FeatureInfo
-from ..transtr.answerer import AnswererConfig, Evidence, Rationale, Video
+from ..transtr.answerer import Answerer, AnswererConfig, Evidence, Rationale, Video
 from ..transtr.reasoning import weighted_mean
 
 # %% ../../nbs/baselines/eigv.ipynb #c45ae901
@@ -28,6 +34,15 @@ class EIGVConfig(AnswererConfig):
     negatives: PositiveInt = 5  # of each of the two kinds
     temperature: PositiveFloat = 0.1
     grounding: NonNegativeFloat = 1.0  # the weight of both losses; 0 leaves the bare graph model
+
+    def align(self, model: Answerer) -> None:
+        start_plainly(model)
+        own = cast(EIGV, model.backbone)
+        graph, same = own.graph, torch.eye(self.width)
+        own.context.weight.mul_(0.1)
+        graph.phi.weight.mul_(2.5)  # a word's edges go to the frames that show it
+        graph.get_parameter("convolve.layers.0.weight").add_(3 * same)  # and bring their content
+        graph.get_parameter("join.0.weight").mul_(0.1)[:, : self.width].add_(same)
 
     def backbone(self, info: FeatureInfo) -> nn.Module:
         return EIGV(self, info)

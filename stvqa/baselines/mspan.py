@@ -7,15 +7,15 @@ __all__ = ['MSPANConfig', 'pyramid', 'Guided', 'AcrossScales', 'MSPAN']
 
 # %% ../../nbs/baselines/mspan.ipynb #ce785a81
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from .graphs import GraphConvolution, evidence
+from .graphs import GraphConvolution, evidence, start_plainly
 from ..data.examples import FeatureInfo
-from ..transtr.answerer import AnswererConfig, Evidence, Video
+from ..transtr.answerer import Answerer, AnswererConfig, Evidence, Video
 from ..transtr.reasoning import weighted_mean
 
 # %% ../../nbs/baselines/mspan.ipynb #f033e133
@@ -27,6 +27,12 @@ class MSPANConfig(AnswererConfig):
     scales: PositiveInt = 8  # the longest clip, in frames
     rounds: PositiveInt = 3
     graph_layers: PositiveInt = 2
+
+    def align(self, model: Answerer) -> None:
+        start_plainly(model)
+        own = cast(MSPAN, model.backbone)
+        own.score.weight.fill_(8 / self.width**0.5)  # pool the nodes that resemble the question
+        own.join.question.bias.fill_(1)  # and let them pass, whatever it is
 
     def backbone(self, info: FeatureInfo) -> nn.Module:
         return MSPAN(self, info)
@@ -89,8 +95,6 @@ class MSPAN(nn.Module):
             Guided(config),
         )
         self.score = nn.Linear(config.width, 1)
-        if config.aligned:  # start by scoring a node's likeness to the question
-            nn.init.constant_(self.score.weight, config.width**-0.5)
 
     def forward(self, video: Video, words: Tensor, word_mask: Tensor) -> Evidence:
         question = weighted_mean(words, word_mask)[:, None]

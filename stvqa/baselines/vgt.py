@@ -7,16 +7,22 @@ __all__ = ['VGTConfig', 'link', 'DynamicGraph', 'VGT']
 
 # %% ../../nbs/baselines/vgt.ipynb #3841b4d7
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .graphs import AttentionPool, GraphConvolution, evidence, masked_softmax
+from stvqa.baselines.graphs import (
+    AttentionPool,
+    GraphConvolution,
+    evidence,
+    masked_softmax,
+    start_plainly,
+)
 from ..data.examples import FeatureInfo
-from ..transtr.answerer import AnswererConfig, Evidence, Video
+from ..transtr.answerer import Answerer, AnswererConfig, Evidence, Video
 from ..transtr.attention import Block, sine_positions
 from ..transtr.model import ObjectEncoder, TranSTRConfig
 from ..transtr.reasoning import weighted_mean
@@ -29,6 +35,24 @@ class VGTConfig(AnswererConfig):
     name: Literal["vgt"] = "vgt"
     clip: PositiveInt = 4  # frames
     graph_layers: PositiveInt = 2
+
+    def align(self, model: Answerer) -> None:
+        start_plainly(model)
+        own = cast(VGT, model.backbone)
+        words, gain = model.word_projection, 1.5
+        if isinstance(words, nn.Linear) and not self.decoder:
+            if (
+                model.open_ended
+            ):  # the clips hear each other, and outlast the product with the words
+                same = torch.eye(self.width)
+                own.get_parameter("across_clips.inner.value.weight").copy_(same)
+                own.get_parameter("across_clips.inner.out.weight").copy_(3 * same)
+                words.bias.fill_(2)
+            else:  # a clip is outweighed by the words that it resembles
+                words.weight.mul_(4)
+                gain = 0.7
+        if own.has_objects:
+            own.get_parameter("merge.0.weight").mul_(gain)
 
     def backbone(self, info: FeatureInfo) -> nn.Module:
         return VGT(self, info)
@@ -87,6 +111,8 @@ class DynamicGraph(nn.Module):
 class VGT(nn.Module):
     """Objects to frames, frames to clips, and clips to a summary."""
 
+    shares_video = True  # the graphs do not depend on the text
+
     def __init__(self, config: VGTConfig, info: FeatureInfo) -> None:
         super().__init__()
         self.config, self.has_objects = config, info.objects > 0
@@ -109,7 +135,8 @@ class VGT(nn.Module):
             order = link(features, boxes, mask)
             graphs = self.graph(nodes.take_along_dim(order[..., None], 2), mask.gather(2, order))
             frames = self.merge(torch.cat([frames, graphs], dim=-1))
-        clips = frames.mean(1).unflatten(0, (len(words), -1))
+        clips = frames.mean(1).unflatten(0, (len(video.frames), -1))
+        clips = clips.repeat_interleave(len(words) // len(clips), dim=0)
         likeness = clips @ words.mT / words.shape[2] ** 0.5
         clips = clips + masked_softmax(likeness, word_mask[:, None]) @ words
         positions = sine_positions(torch.ones_like(clips[..., 0]).float(), clips.shape[2])

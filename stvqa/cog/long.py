@@ -24,7 +24,7 @@ from ..errors import InputError
 Objects = NDArray[np.int16]  # (..., T, N, 4): colour, shape, x, y; colour -1 is an empty slot
 
 # %% ../../nbs/cog/long.ipynb #ef38add5
-QuestionType = Literal["lookup", "temporal", "spatial", "multistep"]
+QuestionType = Literal["glance", "lookup", "temporal", "spatial", "multistep"]
 SPLITS = ("train", "val", "test")
 MAX_SLOTS = 500_000_000  # videos x frames x objects in a split: 4 GB
 
@@ -89,7 +89,9 @@ def _stage(
         [(t, n) for n in rng.permutation(counts[t]).tolist()] for t in sorted(frames.tolist())
     ]
     subject, places, keyed = _phrase(named, key), last[:3], last[:1]
-    if kind == "temporal":
+    if kind == "glance":
+        places = keyed
+    elif kind == "temporal":
         keyed = [last[0], earlier[1][0], earlier[0][0]]
         places = [*keyed, last[1]]
     elif kind == "spatial":
@@ -105,6 +107,14 @@ def _stage(
     for place in keyed:
         objects[place][named] = key
     return objects, f"{('color', 'shape')[asked]} of {subject} ?", asked, values, places
+
+
+def _clear_frame(column: Objects, frame: int, options: list[int], rng: np.random.Generator) -> None:
+    """Swap the wrong options in `frame` for values elsewhere that are no option."""
+    others = np.argwhere((column >= 0) & ~np.isin(column, options))
+    spare = rng.permutation(others[others[:, 0] != frame]).tolist()
+    for n, (t, m) in zip(np.flatnonzero(np.isin(column[frame], options[1:])), spare, strict=False):
+        column[frame, n], column[t, m] = column[t, m], column[frame, n]
 
 
 def _line_up(objects: Objects, places: list[Place], side: int, rng: np.random.Generator) -> None:
@@ -143,6 +153,8 @@ def make_video(videos: LongVideos, split: str, number: int) -> tuple[Objects, Ex
         holders = np.argwhere(column == value)
         holder = tuple(holders[rng.integers(len(holders))])
         column[holder], column[place] = column[place], value
+    if kind == "glance":
+        _clear_frame(column, places[0][0], drawn, rng)
 
     answer, evidence = solve_long(question, objects, sorted({t for t, _ in places}))
     options = (

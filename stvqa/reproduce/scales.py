@@ -10,9 +10,10 @@ import glob
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from ..cog.detector import CogLong
+from ..cog.long import QuestionType
 from ..data.annotations import SOURCES
 from ..data.sources import Files
 from ..errors import InputError
@@ -20,9 +21,10 @@ from ..training.presets import preset
 
 # %% ../../nbs/reproduce/scales.ipynb #46b843c1
 NAMES = {"nextqa": "NExT-QA", "causalvid": "Causal-VidQA", "msvd": "MSVD-QA", "msrvtt": "MSRVTT-QA"}
+_VIDEOS = {"videos.frames": 16, "videos.types": get_args(QuestionType)}
 _LONG: dict[str, dict[str, Any]] = {
-    "smoke": {"steps": 2, "batch": 8, "train": 16, "val": 4, "test": 8, "videos.frames": 16},
-    "laptop": {"steps": 400, "train": 12_800, "val": 200, "test": 1000, "videos.frames": 16},
+    "smoke": _VIDEOS | {"steps": 2, "batch": 8, "train": 16, "val": 5, "test": 10},
+    "laptop": _VIDEOS | {"steps": 800, "validate_every": 400, "train": 25_600, "test": 1000},
     "paper": {},
 }
 _COG: dict[str, dict[str, Any]] = {
@@ -65,8 +67,8 @@ def backbones(scale: str) -> dict[str, dict[str, Any]]:
     small = scale != "paper"
     own: dict[str, dict[str, Any]] = {
         "mspan": {"model.scales": 3, "model.rounds": 1, "model.graph_layers": 1} if small else {},
-        "eigv": {"model.negatives": 1} if small else {},
-        "vgt": {"model.graph_layers": 1} if small else {},
+        "eigv": {"model.negatives": 1, "model.grounding": 0.03} if small else {},
+        "vgt": {"model.graph_layers": 1, "model.clip": 2} if small else {},
     }
     return {
         f"{name.upper()}-like": {"model.name": name, "model.decoder": False} | changes

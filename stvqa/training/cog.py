@@ -22,7 +22,13 @@ from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..baselines.cog_model import CogModel, CogModelConfig, pointed, pointing_loss
+from stvqa.baselines.cog_model import (
+    CogModel,
+    CogModelConfig,
+    GuidedCogModel,
+    pointed,
+    pointing_loss,
+)
 from ..cog.arrays import Arrays, augment, join, pack
 from ..cog.files import find_files, read_examples, split_of
 from ..cog.generator import VARIANTS, generate, variant_named
@@ -100,8 +106,10 @@ class CogTask:
     def __init__(self, config: CogConfig) -> None:
         if isinstance(config.model, SAMNetConfig) and config.data.pointing:
             raise InputError("SAMNet has no pointing output. Set data.pointing=false.")
-        if isinstance(config.model, CogModelConfig) and config.guidance:
-            raise InputError("Guidance is for SAMNet. Set its weights to 0 for the COG model.")
+        if isinstance(config.model, CogModelConfig) and config.guidance.gates:
+            raise InputError("The COG model has no gates to guide. Set guidance.gates=0.")
+        if config.guidance and config.data.pointing:
+            raise InputError("Guidance does not cover pointing. Set data.pointing=false.")
         self.config, self.pool, self.validation = config, Arrays(), Arrays()
         self._order = lru_cache(2)(partial(self._shuffle, config.training.seed))
 
@@ -144,7 +152,9 @@ class CogTask:
 
     def build_model(self) -> nn.Module:
         model = self.config.model
-        return GuidedSAMNet(model) if isinstance(model, SAMNetConfig) else CogModel(model)
+        if isinstance(model, SAMNetConfig):
+            return GuidedSAMNet(model)
+        return GuidedCogModel(model) if self.config.guidance else CogModel(model)
 
     def prepare(self, device: torch.device) -> tuple[int, str]:
         self.validation, self.pool, digest = self.load("val"), self.load("train"), hashlib.sha256()
@@ -166,15 +176,16 @@ class CogTask:
         return {name: torch.tensor(array[shard.part]) for name, array in arrays.items()}
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        output = model(render(batch["objects"]), batch["question"].long())
+        run = model.traced if isinstance(model, GuidedCogModel) else model
+        logits, besides = run(render(batch["objects"]), batch["question"].long())
         answers = batch["answers"].long()
-        logits, count = output.logits.float().flatten(0, 1), (answers >= 0).sum()
+        logits, count = logits.float().flatten(0, 1), (answers >= 0).sum()
         total = F.cross_entropy(logits, answers.flatten(), ignore_index=-1, reduction="sum")
         if self.config.data.pointing:
-            total = total + pointing_loss(output.pointing, batch["points"])
+            total = total + pointing_loss(besides, batch["points"])
             count = count + (batch["points"][..., 0] >= 0).sum()
-        if self.config.guidance and isinstance(model, GuidedSAMNet):
-            total = total + count * model.guide(output.trace, batch, self.config.guidance)
+        if self.config.guidance and isinstance(model, GuidedSAMNet | GuidedCogModel):
+            total = total + count * model.guide(besides, batch, self.config.guidance)
         return total, count
 
     def predict(self, model: nn.Module, data: str, shard: Shard) -> Records:

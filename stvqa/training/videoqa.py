@@ -27,6 +27,7 @@ from ..baselines.vgt import VGTConfig
 from ..cog.detector import CogLong, word_vectors
 from ..data.batches import Batcher, Reading, VideoFeed
 from ..data.examples import Example, FeatureInfo, Features
+from ..data.packing import pack
 from ..data.sources import Files
 from ..devices import autocast
 from ..errors import InputError, listing
@@ -130,8 +131,11 @@ class VideoQATask:
         return Words(words, torch.from_numpy(vectors), text.frozen)
 
     def build_model(self) -> Answerer:
-        answers = len(self.shape.answers) or None
-        return Answerer(self.config.model, self.language.encoder(), self.shape.info, answers)
+        config, language, answers = self.config.model, self.language, self.shape.answers
+        model = Answerer(config, language.encoder(), self.shape.info, len(answers) or None)
+        if config.aligned and answers and not self.folder:
+            model.start_from_answers(pack(language.tokenise(answers), language.pad, language.row))
+        return model
 
     def save(self, folder: Path) -> None:
         write_json(folder / "shape.json", asdict(self.shape))

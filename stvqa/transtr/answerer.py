@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from ..data.examples import FeatureInfo
+from ..data.packing import Packed
 from ..errors import InputError
 from .attention import Attention, Block, Sizes
 from .decoder import ChoiceDecoder, OpenDecoder, read_out
@@ -92,6 +93,10 @@ class AnswererConfig:
             nn.init.zeros_(layer.bias)
         return layer
 
+    def align(self, model: "Answerer") -> None:
+        """Change the weights that a new `model` starts from, if `aligned`."""
+        compare_directly(model)
+
     def backbone(self, info: FeatureInfo) -> nn.Module:
         """A module from (`Video`, words (B, L, D), their mask (B, L)) to `Evidence`."""
         raise NotImplementedError
@@ -115,7 +120,8 @@ class Answerer(nn.Module):
         else:
             self.head = OpenDecoder(config.sizes(), answers, config.open_query == "learned")
         if config.aligned:
-            compare_directly(self)
+            with torch.no_grad():
+                config.align(self)
 
     def forward(self, batch: dict[str, Tensor]) -> Answer:
         text = self.text(batch["tokens"], batch["positions"], batch["segments"])
@@ -123,7 +129,7 @@ class Answerer(nn.Module):
         words, word_mask = nn.functional.embedding(batch["question"], text), batch["question_mask"]
         video = Video(*(batch[name] for name in Video._fields))
         passes = len(words) // len(video.frames)  # without the decoder, one for each option
-        if passes > 1:
+        if passes > 1 and not getattr(self.backbone, "shares_video", False):
             video = Video(*(x.repeat_interleave(passes, dim=0) for x in video))
         memory, weights, rationale, penalty = self.backbone(video, words, word_mask)
 
@@ -142,6 +148,16 @@ class Answerer(nn.Module):
             rationale = rationale and Rationale(*(x[won] for x in rationale))
             penalty = None if penalty is None else penalty.view(-1, passes).mean(1)
         return Answer(logits, rationale, penalty)
+
+    @torch.no_grad()
+    def start_from_answers(self, answers: Packed) -> None:
+        """Start the open-ended classifier as a comparison with the text of each answer."""
+        text = self.text(*map(torch.from_numpy, answers[:3])).flatten(0, 1)
+        vectors = self.word_projection(text[answers.starts.tolist()])
+        linear = self.head if isinstance(self.head, nn.Linear) else self.head.linear
+        assert isinstance(linear, nn.Linear)
+        linear.weight.copy_(vectors / vectors.shape[1] ** 0.5)
+        linear.bias.zero_()
 
     def tune(self, device: torch.device) -> None:
         """On a GPU, compile the text encoder's layers: they are alike, and most of the work."""

@@ -48,6 +48,8 @@ class ObjectEncoder(nn.Module):
         self.feature = config.linear(width)
         self.box = nn.Linear(4 if self.pixels else 5, config.width, bias=False)
         nn.init.uniform_(self.box.weight, -(width**-0.5), width**-0.5)  # as one layer over both
+        if config.aligned and self.pixels:  # or they would drown the features
+            nn.init.zeros_(self.box.weight)
         self.finish = nn.Sequential(nn.LayerNorm(config.width), nn.Dropout(config.dropout))
 
     def forward(self, features: Tensor, boxes: Tensor, sizes: Tensor) -> Tensor:
