@@ -79,7 +79,10 @@ def _reopen(run: str | Path, changes: Mapping[str, Any] | None) -> Run:
     if fixed := [
         k for k, v in flatten(config).items() if v != old.get(k) and not k.startswith(free)
     ]:
-        raise InputError(f"A trained run keeps its {listing(fixed)}. Only data.* may change.")
+        raise InputError(
+            f"A trained run keeps its {listing(fixed)}. "
+            "Only data.*, training.batch and training.precision may change."
+        )
     return replace(opened, config=config, task=config.task(opened.folder / "assets"))
 
 
@@ -113,7 +116,7 @@ def _ground(
         times = [(frame + 0.5) * duration / count for frame in records[key]["frames"]]
         spans[key] = span_from_frames(times, records[key]["frame_scores"], duration, count)
     predictions = {key: record["prediction"] for key, record in records.items()}
-    right = grade(examples, predictions, "nextqa")
+    right = grade(examples, predictions, run.config.scorer)
     scores |= score_grounding(
         {e.key: ok for e, ok in zip(examples, right, strict=True)}, spans, truth
     )
@@ -159,9 +162,14 @@ def explain(
 
     Real frames are shown if `videos` names the folder that the features were extracted from.
     """
-    opened = open_run(run)
+    return _explain(open_run(run), str(data), count, videos, device)
+
+
+def _explain(
+    opened: Run, data: str, count: int, videos: str | Path | None, device: str = "auto"
+) -> list[Explanation]:
     task, pixels = _videoqa(opened), None
-    examples, features = task.load(str(data))
+    examples, features = task.load(data)
     if videos:
         pixels = _footage(videos, examples[:count], features)
     return explain_examples(
@@ -175,7 +183,7 @@ def explore(
     """A widget of `count` answers of a VideoQA run, or traces of a SAMNet run."""
     opened = open_run(run)
     if not isinstance(opened.task, CogTask):
-        return Explorer([answer_slide(each) for each in explain(run, data, count, videos)])
+        return Explorer([answer_slide(each) for each in _explain(opened, str(data), count, videos)])
     families = defaultdict(list)  # official files list one family after another
     for example in islice(opened.task.examples(str(data)), 200 * count):
         families[example.family].append(example)

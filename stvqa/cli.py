@@ -7,6 +7,8 @@ __all__ = ['app', 'cog', 'Json', 'RunName', 'Changes', 'Device', 'Data', 'TrueSp
            'score', 'ask', 'explore', 'generate', 'check', 'render', 'demo', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/cli.ipynb #c3e56888
+import atexit
+import gc
 import json
 import os
 import sys
@@ -318,6 +320,9 @@ def _joined(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     """Run the command in `sys.argv`."""
+    # Importing PyTorch makes a million lasting objects, which the collector would search often.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         app(_joined(sys.argv[1:]), prog_name="stvqa")
     except (InputError, OSError) as error:

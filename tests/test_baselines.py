@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -5,6 +6,7 @@ from hypothesis import strategies as st
 
 from stvqa.baselines.mspan import AcrossScales, MSPANConfig
 from stvqa.baselines.vgt import link
+from stvqa.cog.detector import word_vectors
 from stvqa.data.examples import FeatureInfo
 from stvqa.training.presets import preset
 from stvqa.training.task import Shard
@@ -110,3 +112,30 @@ def test_each_backbone_can_fit_a_batch(name, decoder):
         total.backward()
         optimiser.step()
     assert total / count < 0.2
+
+
+def test_graphs_shared_between_options_give_the_answers_of_separate_ones():
+    task, model = prepared("vgt", decoder=False)
+    batch = task.batch(0, Shard())
+    shared = model.eval()(batch).logits
+    model.backbone.shares_video = False
+    torch.testing.assert_close(shared, model(batch).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "own"), [("mspan", {"scales": 3, "rounds": 1}), ("vgt", {"clip": 1})]
+)
+def test_an_aligned_start_beats_guessing_before_any_training(name, own):
+    data = {"data.train": 300, "videos.frames": 16, "videos.types": ("glance",)}
+    task = preset("coglong", {"model.name": name, "model.decoder": False} | own | data).task()
+    torch.manual_seed(0)
+    batch = task.batcher(*task.load("train"), "train")(range(300))
+    with torch.no_grad():
+        right = task.build_model().eval()(batch).logits.argmax(1) == batch["target"]
+    assert right.float().mean() > 0.28  # guessing gives 0.2, give or take 0.023
+
+
+def test_an_aligned_classifier_starts_by_naming_the_word_that_it_is_shown():
+    task = preset("coglong-open", {"data.train": 60}).task()
+    shown = torch.from_numpy(np.stack([word_vectors()[word] for word in task.shape.answers]))
+    assert task.build_model().head.linear(shown).argmax(1).tolist() == list(range(len(shown)))

@@ -1,15 +1,24 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stvqa.cog.detector import CogLong, Detector
-from stvqa.cog.long import LongVideos, make_split, make_video, most_frequent, solve_long
+from stvqa.cog.long import (
+    LongVideos,
+    QuestionType,
+    make_split,
+    make_video,
+    most_frequent,
+    solve_long,
+)
 from stvqa.cog.vocabulary import COLORS, SHAPES, word_ids
 from stvqa.data.examples import Example
 from stvqa.evaluation.rationales import score_rationales
 
-TYPES = LongVideos().types
+TYPES = get_args(QuestionType)
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -34,6 +43,14 @@ def test_counting_and_position_are_no_shortcut(kind, options):
     assert abs(np.mean(hits) - chance) < 0.03
     if options:
         assert np.bincount([e.answer for e in examples]).max() / 2000 < chance + 0.03
+
+
+@given(st.integers(4, 20), st.integers(2, 10), st.integers(0, 10**6))
+def test_a_glance_has_no_wrong_option_in_its_frame(n, options, number):
+    objects, example = make_video(LongVideos(16, n, ("glance",), options), "test", number)
+    frame = objects[example.true_frames[0]]
+    shown = {name for c, s, *_ in frame[frame[:, 0] >= 0] for name in (COLORS[c], SHAPES[s])}
+    assert shown & set(example.options) == {example.options[example.answer]}
 
 
 def test_splits_differ_and_repeat():

@@ -1,8 +1,9 @@
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -12,7 +13,7 @@ from stvqa.cog.language import CLASSIFICATION, parse
 from stvqa.cog.render import render
 from stvqa.samnet.cell import Cell
 from stvqa.samnet.config import PAPER, RECIPE, RELEASED
-from stvqa.samnet.encoders import StridedEncoder
+from stvqa.samnet.encoders import PooledEncoder, StridedEncoder
 from stvqa.samnet.guidance import STEPS, program, targets
 from stvqa.samnet.memory import Memory, write
 from stvqa.samnet.model import SAMNet
@@ -113,6 +114,23 @@ def test_sparse_encoder_equals_the_dense_one(inputs, content):
         cells = path(frames)
         results.append([cells, *torch.autograd.grad(cells.square().sum(), encoder.parameters())])
     assert_close(*results)
+
+
+@given(seeds, st.sampled_from([0, 1e-4, 0.01, 1]), st.integers(1, 3))
+@settings(max_examples=10)
+def test_sparse_pooling_equals_the_dense_in_training_and_after(seed, share, count):
+    torch.manual_seed(seed)
+    frames = torch.randint(256, (count, 112, 112, 3), dtype=torch.uint8)
+    frames *= torch.rand(frames.shape) < share
+    frames[0, -1, 0, 2] = 9  # a corner, where the padding matters
+    encoder, weights = PooledEncoder(4).double(), torch.randn(count, 49, 4)
+    results = []
+    for path in (PooledEncoder.sparse, PooledEncoder.dense):
+        own = deepcopy(encoder)
+        cells = path(own, frames)
+        gradients = torch.autograd.grad((cells * weights).sum(), own.parameters())
+        results.append([cells, *gradients, *own.buffers(), path(own.eval(), frames)])
+    assert_close(*results, atol=1e-6, rtol=1e-6)
 
 
 def test_released_model_has_the_released_size():

@@ -7,6 +7,7 @@ import torch
 from stvqa.baselines.cog_model import CogModelConfig, SemanticMemory, pointed
 from stvqa.cog.files import write_dataset
 from stvqa.cog.generator import VARIANTS, generate
+from stvqa.cog.render import render
 from stvqa.cog.vocabulary import word_ids
 from stvqa.errors import InputError
 from stvqa.report.trace import trace_figure, watch
@@ -140,6 +141,25 @@ def test_pointing_is_right_within_the_official_distance():
     assert (
         score_frames({"0": record | {"prediction": [[0.6, 0.6], [0.61, 0.61]]}})["accuracy"] == 50
     )
+
+
+def test_guidance_reaches_the_parts_of_the_cog_model_that_it_is_about():
+    parts = {
+        "words": "semantic.score.weight",
+        "cells": "image.blocks.0.convolve.weight",
+        "objects": "ponder.gates.weight",
+        "values": "ponder.core.weight_hh",
+    }
+    task = replace(tiny("cog-model", pointing=False), guidance=Guidance(1, 1, 1, 0, 1)).task()
+    task.prepare(CPU)
+    model, batch = task.build_model(), task.batch(0, Shard())
+    _, steps = model.traced(render(batch["objects"]), batch["question"].long())
+    found = model.guide.losses(steps, batch)
+    assert found.keys() == parts.keys()
+    for name, weight in parts.items():
+        assert torch.autograd.grad(found[name], model.get_parameter(weight), retain_graph=True)[
+            0
+        ].any()
 
 
 def test_impossible_settings_are_refused():

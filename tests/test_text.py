@@ -3,9 +3,11 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_model, save_model
 
+from stvqa.bench.transtr import write_text_encoder
 from stvqa.data.packing import pack
-from stvqa.transtr.text import PretrainedEncoder, packable
+from stvqa.transtr.text import Pretrained, PretrainedEncoder, TextConfig, packable
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELATIVE = {
@@ -80,3 +82,19 @@ def test_a_frozen_encoder_neither_learns_nor_drops_out():
     encoder, _, rows = build("bert", frozen=True)
     first, second = encoder.train()(*rows), encoder(*rows)
     assert torch.equal(first, second) and not first.requires_grad
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "t5"])
+def test_a_saved_encoder_comes_back_whole_from_its_weights(family, tmp_path):
+    own = {"d_kv": 8, "d_ff": 16} if family == "t5" else FAMILIES[family]
+    write_text_encoder(tmp_path / "source", 16, 1, 30)  # for its tokenizer
+    config = transformers.AutoConfig.for_model(family, intermediate_size=16, **SIZES, **own)
+    config.save_pretrained(tmp_path / "source")
+    settings = TextConfig(str(tmp_path / "source"), pretrained=False)
+    language = Pretrained(settings)
+    language.save(tmp_path)
+    first, again = language.encoder().eval(), Pretrained(settings, tmp_path).encoder().eval()
+    save_model(first, tmp_path / "weights")
+    load_model(again, tmp_path / "weights")
+    inputs = [torch.from_numpy(x) for x in pack(TEXTS, language.pad, language.row)[:3]]
+    assert torch.equal(first(*inputs), again(*inputs))

@@ -186,6 +186,16 @@ def test_an_unlabelled_file_gets_predictions_and_no_score(own_data, tmp_path):
     assert json.loads(Path(scores["predictions"]).read_text())["v0_0"]["prediction"] in (0, 1)
 
 
+def test_grounding_counts_an_identical_option_as_accuracy_does(own_data, tmp_path):
+    train("custom", tmp_path / "run", own_data)
+    rows = [f"v0,{n},what is it,cat,cat,{n}" for n in (0, 1)]
+    (tmp_path / "twins.csv").write_text("\n".join(["video,qid,question,a0,a1,answer", *rows]))
+    truth = {"v0": {"duration": 16, "location": {"0": [[0, 16]], "1": [[0, 16]]}}}
+    (tmp_path / "gsub.json").write_text(json.dumps(truth))
+    scores = evaluate(tmp_path / "run", tmp_path / "twins.csv", true_spans=tmp_path / "gsub.json")
+    assert scores["accuracy"] == scores["grounding"]["Acc@GQA"] == 100
+
+
 def test_kept_frames_become_scored_spans(own_data, tmp_path):
     train("custom", tmp_path / "run", own_data)
     truth = {"v0": {"duration": 16, "location": {"0": [[0, 16]], "1": [[0, 16]]}}}

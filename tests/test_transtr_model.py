@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from stvqa.data.batches import VideoFeed
 from stvqa.data.examples import Example, FeatureInfo, VideoFeatures
 from stvqa.data.store import from_arrays
 from stvqa.training.overrides import override
@@ -144,3 +145,10 @@ def test_a_step_reads_nothing_back_from_the_device(variant):
         total, _ = setup.task.loss(setup.model.to("meta").train(), batch)
     total.backward()
     assert total.is_meta
+
+
+def test_a_video_with_several_questions_is_copied_for_them_on_the_device():
+    videos = ["1", "0", "1"]
+    here, there = (VideoFeed(Random(), device=device)(videos) for device in ("cpu", "meta"))
+    assert torch.equal(here["frames"], torch.from_numpy(Random().read(videos).frames))
+    assert all(there[name].is_meta and there[name].shape == x.shape for name, x in here.items())

@@ -153,6 +153,11 @@ class GuidedCogModel(CogModel):
     def __init__(self, config: CogModelConfig) -> None:
         super().__init__(config)
         self.guide = Guide(config.width, abstains=False, summary_width=config.controller)
+        self.semantic.score.weight.data *= 4  # so that attention can single out a word early on
+
+    def recurrent_matrices(self) -> list[Tensor]:
+        """Weights for Muon, beside the linear layers'. At Muon's rate, Adam saturates the GRU."""
+        return [self.ponder.core.weight_ih, self.ponder.core.weight_hh]
 
     def traced(self, frames: Tensor, question: Tensor) -> tuple[Tensor, Steps]:
         """The logits, and the steps that led to them."""

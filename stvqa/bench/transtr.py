@@ -117,8 +117,8 @@ def _cases(name: str, size: Size, folder: Path, whole: bool) -> Iterator[Row]:
     )
     yield bare
 
-    # As in validation, the text is tokenised and the features placed beforehand.
-    task.batchers["test"] = task.batcher(*task.load("test"), "val")
+    # The text is tokenised beforehand, and the features are read from their file.
+    task.batchers["test"] = task.batcher(*task.load("test"), "test")
     count = len(task.load("test")[0])
     yield measure(
         f"{name}: inference",

@@ -21,8 +21,13 @@ from ..errors import InputError
 class VideoFeed:
     """Feature tensors by video. Objects, the bulk of them, are kept in `dtype`."""
 
-    def __init__(self, features: Features, dtype: torch.dtype = torch.float32) -> None:
-        self.features, self.dtype = features, dtype
+    def __init__(
+        self,
+        features: Features,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.features, self.dtype, self.device = features, dtype, device
         self.rows: dict[str, int] = {}
         self.cache: dict[str, Tensor] = {}
 
@@ -31,6 +36,8 @@ class VideoFeed:
         tensors = self.cache or self._read(list(rows))  # each video is read once
         if not self.cache and len(rows) == len(videos):
             return tensors
+        if not self.cache:  # it is also sent once, and copied for its questions on the device
+            tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
         index = torch.tensor([rows[video] for video in videos], device=tensors["frames"].device)
         return {name: tensor[index] for name, tensor in tensors.items()}
 

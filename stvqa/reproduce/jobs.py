@@ -128,7 +128,7 @@ def outcome(
         if isinstance(config, VideoQAConfig):
             examples = questions or config.data.load(data)[0]
             predictions = {key: record["prediction"] for key, record in records.items()}
-            videos, right = marked(examples, predictions, config.data.dataset)
+            videos, right = marked(examples, predictions, config.scorer)
         else:  # COG has a mark for each frame with an answer
             videos = [key for key, record in records.items() for _ in record["answer"]]
             right = [
@@ -146,7 +146,6 @@ def marked(
     examples: Sequence[Example], predictions: Mapping[str, Any], dataset: str
 ) -> tuple[list[str], list[bool]]:
     """The video of each mark that the data set's official score counts, and the mark."""
-    dataset = dataset.replace("coglong", "custom")
     rows = marks(examples, grade(examples, predictions, dataset), dataset)
     return [video for video, _, _ in rows], [ok for _, _, ok in rows]
 

@@ -50,7 +50,7 @@ def samnet_outcome(run: Path, root: Path, data: CogLong) -> Outcome:
             for example, row in zip(part, logits.tolist(), strict=True):
                 scores = dict(zip(ANSWERS, row, strict=True))
                 answers[example.key] = max(example.options or ANSWERS, key=scores.__getitem__)
-        videos, right = marked(examples, answers, data.dataset)
+        videos, right = marked(examples, answers, "custom")
         return {"scores": {}, "videos": videos, "right": right, "records": {}}
 
     return Outcome(run, **remembered(root, run, ["pixels", repr(data)], measure))

@@ -72,6 +72,9 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
         size, fingerprint = task.prepare(workers.device)
         if min(size, recipe.batch) < workers.shard.count:
             raise InputError("There are more processes than examples in a batch. Start fewer.")
+        if (folder / "summary.json").exists():
+            claim_folder(folder, config, fingerprint, workers.device)  # is it still this data's?
+            return dict(json.loads((folder / "summary.json").read_bytes()))
         torch.manual_seed(recipe.seed)
         model = task.build_model()
         if recipe.start_from and not started:
@@ -82,8 +85,6 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
             if not started:
                 (folder / "assets").mkdir(exist_ok=True)
                 task.save(folder / "assets")
-        if (folder / "summary.json").exists():
-            return dict(json.loads((folder / "summary.json").read_bytes()))
 
         step = Step(model.to(workers.device), task.loss, recipe, workers.team)
         recorder = Recorder(folder, step, writes=workers.first)

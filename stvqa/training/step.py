@@ -47,6 +47,7 @@ def make_optimisers(
 ) -> list[torch.optim.Optimizer]:
     """The optimisers that between them update each trainable parameter once."""
     linear = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)}
+    linear |= set(map(id, getattr(model, "recurrent_matrices", list)()))
     text, matrices, others = [], [], []
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:

@@ -55,6 +55,11 @@ class VideoQAConfig:
     training: Training = Training()
     vocabulary: PositiveInt | None = None  # open-ended: how many of the commonest answers
 
+    @property
+    def scorer(self) -> str:
+        """The data set whose rules score this run."""
+        return "custom" if isinstance(self.data, CogLong) else self.data.dataset
+
     def task(self, folder: Path | None = None) -> "VideoQATask":
         return VideoQATask(self, folder)
 
@@ -147,7 +152,7 @@ class VideoQATask:
         model, on_gpu = self.config.model, self.device.type == "cuda"
         with autocast(self.device, self.config.training.precision):
             narrow = torch.is_autocast_enabled(self.device.type)
-        feed = VideoFeed(features, torch.bfloat16 if narrow else torch.float32)
+        feed = VideoFeed(features, torch.bfloat16 if narrow else torch.float32, self.device)
         if on_gpu and name in ("train", "val"):
             free, _ = torch.cuda.mem_get_info(self.device)
             feed.keep(list(dict.fromkeys(e.video for e in examples)), self.device, free / 3)
@@ -203,8 +208,7 @@ class VideoQATask:
         if all(example.answer is None for example in examples):
             return {"count": len(examples), "notes": ["There are no answers to score against."]}
         predictions = {key: record["prediction"] for key, record in records.items()}
-        dataset = self.config.data.dataset.replace("coglong", "custom")
-        scores = score_examples(examples, predictions, dataset)
+        scores = score_examples(examples, predictions, self.config.scorer)
         if examples[0].true_frames and "frames" in records[examples[0].key]:
             groups = {kind: [e for e in examples if e.type == kind] for kind in scores["by_type"]}
             scores["rationales"] = {

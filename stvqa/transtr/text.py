@@ -138,10 +138,15 @@ class Pretrained:
 
     def encoder(self) -> nn.Module:
         from transformers import AutoModel, AutoModelForTextEncoding
+        from transformers.initialization import no_init_weights
 
         auto: Any = AutoModelForTextEncoding if self.config.is_encoder_decoder else AutoModel
         options = {"dtype": torch.float32, "trust_remote_code": False}
-        if self.settings.pretrained and not self.saved:
+        if self.saved:  # the run's weights follow, and drawing random ones takes seconds
+            with no_init_weights():
+                model = auto.from_config(self.config, **options)
+            model.tie_weights()
+        elif self.settings.pretrained:
             model = auto.from_pretrained(self.settings.encoder, **options)
         else:
             model = auto.from_config(self.config, **options)
