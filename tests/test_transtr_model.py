@@ -149,6 +149,6 @@ def test_a_step_reads_nothing_back_from_the_device(variant):
 
 def test_a_video_with_several_questions_is_copied_for_them_on_the_device():
     videos = ["1", "0", "1"]
-    here, there = (VideoFeed(Random(), device=device)(videos) for device in ("cpu", "meta"))
-    assert torch.equal(here["frames"], torch.from_numpy(Random().read(videos).frames))
+    here, there = (VideoFeed(Random(2), device=device)(videos) for device in ("cpu", "meta"))
+    assert torch.equal(here["frames"], torch.from_numpy(Random(2).read(videos).frames))
     assert all(there[name].is_meta and there[name].shape == x.shape for name, x in here.items())

@@ -101,7 +101,8 @@ def fine_tuning(scale: str) -> dict[str, Any]:
     """The changes for fine-tuning on Hard: the paper's one epoch, or a third of a short run."""
     if scale == "paper":
         return hard(scale) | {"training.steps": None, "epochs": 1}
-    return hard(scale) | {"training.steps": -(-_COG[scale]["steps"] // 3)}
+    # The shipped Hard checkpoint was also tuned at about a quarter of the first rate.
+    return hard(scale) | {"training.steps": -(-_COG[scale]["steps"] // 3), "lr": 1e-3}
 
 
 def cog_test(scale: str, variant: str, many: bool = False) -> dict[str, Any]:

@@ -131,7 +131,7 @@ def provenance(scale: str, seeds: int, runs: Sequence[Path]) -> dict[str, Any]:
     )
     caption += " COG-Long is generated, and its features are simulated." * ("COG-Long" in data)
     if scale == "laptop" and "COG " in data:
-        caption += " Learning COG takes thousands of steps: shorter runs cannot rank models."
+        caption += " Runs are short and use our guidance, unlike the papers'."
     caption += " A smoke run only shows that the code runs." * (scale == "smoke")
     return {"caption": caption, "scale": scale, "seeds": seeds, "environments": environments}
 
