@@ -6,6 +6,7 @@
 __all__ = ['store_cases', 'run']
 
 # %% ../../nbs/bench/store.ipynb #bea4e092
+import os
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -27,6 +28,13 @@ def store_cases(path: Path, videos: int) -> Iterator[Row]:
     def write() -> None:
         write_features(path, ids, (one for _ in ids))
 
+    def write_plainly() -> None:
+        with path.open("wb") as file:
+            file.writelines(array.data for _ in ids for array in one)
+            os.fsync(file.fileno())
+
+    yield measure(f"write {videos} videos: plain", write_plainly, videos, "videos", 1, 0)
+    path.unlink()
     yield measure(f"write {videos} videos", write, videos, "videos", repeats=1, warmup=0)
     yield measure(f"open {videos} videos", lambda: open_features(path).close(), videos, "videos")
     with closing(open_features(path)) as features:

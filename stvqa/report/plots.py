@@ -67,13 +67,18 @@ def dots(
     lines = {label: place for place, label in enumerate(table[name].unique())}
     groups = list(_groups(table, group))
     offsets = (np.arange(len(groups)) - (len(groups) - 1) / 2) * 0.6 / len(groups)
+    seeds = value == "accuracy" and "seed sd" in table and bool(table["seed sd"].notna().any())
     for (rows, style), offset in zip(groups, offsets, strict=True):
         places = rows[name].map(lines) + offset
         ax.plot(rows[value], places, linestyle="", **style)
         if value == "accuracy" and "low" in rows:
             ax.hlines(places, rows["low"], rows["high"], color=style["color"], linewidth=1.2)
+        if seeds:
+            ends = (rows[value] + sign * rows["seed sd"].astype(float) for sign in (-1, 1))
+            ax.hlines(places, *ends, color=style["color"], linewidth=6, alpha=0.25)
     ax.set_yticks(range(len(lines)), [plain(label) for label in lines])
-    ax.set(ylim=(len(lines) - 0.5, -0.5), xlabel="accuracy (%)" if value == "accuracy" else value)
+    label = "accuracy (%)" + "; pale bars are ± one sd over seeds" * seeds
+    ax.set(ylim=(len(lines) - 0.5, -0.5), xlabel=label if value == "accuracy" else value)
 
 # %% ../../nbs/report/plots.ipynb #b76f17f0
 def curves(
