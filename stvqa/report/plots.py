@@ -74,8 +74,8 @@ def dots(
         if value == "accuracy" and "low" in rows:
             ax.hlines(places, rows["low"], rows["high"], color=style["color"], linewidth=1.2)
         if seeds:
-            ends = (rows[value] + sign * rows["seed sd"].astype(float) for sign in (-1, 1))
-            ax.hlines(places, *ends, color=style["color"], linewidth=6, alpha=0.25)
+            mean, sd = rows[value], rows["seed sd"].astype(float)
+            ax.hlines(places, mean - sd, mean + sd, color=style["color"], linewidth=6, alpha=0.25)
     ax.set_yticks(range(len(lines)), [plain(label) for label in lines])
     label = "accuracy (%)" + "; pale bars are ± one sd over seeds" * seeds
     ax.set(ylim=(len(lines) - 0.5, -0.5), xlabel=label if value == "accuracy" else value)

@@ -176,7 +176,7 @@ class CogTask:
         return {name: torch.tensor(array[shard.part]) for name, array in arrays.items()}
 
     def loss(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-        run = model.traced if isinstance(model, GuidedCogModel) else model
+        run: Any = model.traced if isinstance(model, GuidedCogModel) else model
         logits, besides = run(render(batch["objects"]), batch["question"].long())
         answers = batch["answers"].long()
         logits, count = logits.float().flatten(0, 1), (answers >= 0).sum()
