@@ -147,11 +147,11 @@ def write_features(
             "fingerprints": fingerprints,
         }.items():
             file[name] = np.array([text.encode() for text in texts or [""] * len(videos)])
-        done = 0
+        done, datasets = 0, dict[str, h5py.Dataset]()  # kept open, since opening one is slow
         for batch in [features] if isinstance(features, VideoFeatures) else features:
             rows = slice(done, done := done + len(batch.frames))
             if done <= len(videos):
-                _write_batch(file, from_arrays(*batch), rows, videos, path)
+                _write_batch(file, datasets, from_arrays(*batch), rows, videos, path)
             disk.check()
         if done != len(videos):
             raise InputError(f"{path}: {len(videos)} ids, but features of {done} videos.")
@@ -159,7 +159,12 @@ def write_features(
 
 # %% ../../nbs/data/store.ipynb #29d4e2a6
 def _write_batch(
-    file: h5py.File, batch: VideoFeatures, rows: slice, videos: list[str], path: Path
+    file: h5py.File,
+    datasets: dict[str, h5py.Dataset],
+    batch: VideoFeatures,
+    rows: slice,
+    videos: list[str],
+    path: Path,
 ) -> None:
     check_counts(batch.objects.shape[1], batch.objects.shape[2], path)
     for name in ("frames", "objects", "boxes"):
@@ -167,8 +172,8 @@ def _write_batch(
     if np.abs(batch.boxes).max(initial=0) > 2:
         raise InputError(f"{path}: boxes look like pixels. Divide them by the width and height.")
     for name, array in batch._asdict().items():
-        if name not in file:
-            file.create_dataset(name, (len(videos), *array.shape[1:]), array.dtype)
-        if (file[name].shape[1:], file[name].dtype) != (array.shape[1:], array.dtype):
+        if name not in datasets:
+            datasets[name] = file.create_dataset(name, (len(videos), *array.shape[1:]), array.dtype)
+        if (datasets[name].shape[1:], datasets[name].dtype) != (array.shape[1:], array.dtype):
             raise InputError(f"{path}: {name} changes shape or type at video {videos[rows][0]}.")
-        file[name][rows] = array
+        datasets[name][rows] = array
