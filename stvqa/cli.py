@@ -320,7 +320,7 @@ def _joined(arguments: list[str]) -> list[str]:
 
 def main() -> None:
     """Run the command in `sys.argv`."""
-    # Importing PyTorch makes a million lasting objects, which the collector would search often.
+    # Importing PyTorch makes very many lasting objects, which the collector would search often.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:

@@ -41,9 +41,7 @@ class VGTConfig(AnswererConfig):
         own = cast(VGT, model.backbone)
         words, gain = model.word_projection, 1.5
         if isinstance(words, nn.Linear) and not self.decoder:
-            if (
-                model.open_ended
-            ):  # the clips hear each other, and outlast the product with the words
+            if model.open_ended:  # clips hear each other, and outlast the product with the words
                 same = torch.eye(self.width)
                 own.get_parameter("across_clips.inner.value.weight").copy_(same)
                 own.get_parameter("across_clips.inner.out.weight").copy_(3 * same)

@@ -102,7 +102,8 @@ class PooledEncoder(nn.Module):
 
     def forward(self, frames: Tensor) -> Tensor:
         # The sparse form computes a whole black frame too, which pays off over several frames.
-        return self.sparse(frames) if frames.is_cpu and len(frames) > 3 else self.dense(frames)
+        pays = frames.is_cpu and frames.dtype == torch.uint8 and len(frames) > 3
+        return self.sparse(frames) if pays else self.dense(frames)
 
     def dense(self, frames: Tensor) -> Tensor:
         """Ordinary convolutions over every site."""
