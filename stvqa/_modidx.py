@@ -661,6 +661,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'stvqa.report.trace.watch': ('report/trace.html#watch', 'stvqa/report/trace.py')},
             'stvqa.reproduce.comparison': { 'stvqa.reproduce.comparison.compare': ( 'reproduce/comparison.html#compare',
                                                                                     'stvqa/reproduce/comparison.py'),
+                                            'stvqa.reproduce.comparison.counting_outcome': ( 'reproduce/comparison.html#counting_outcome',
+                                                                                             'stvqa/reproduce/comparison.py'),
                                             'stvqa.reproduce.comparison.mean_scores': ( 'reproduce/comparison.html#mean_scores',
                                                                                         'stvqa/reproduce/comparison.py'),
                                             'stvqa.reproduce.comparison.summary': ( 'reproduce/comparison.html#summary',

@@ -157,9 +157,8 @@ def test_guidance_reaches_the_parts_of_the_cog_model_that_it_is_about():
     found = model.guide.losses(steps, batch)
     assert found.keys() == parts.keys()
     for name, weight in parts.items():
-        assert torch.autograd.grad(found[name], model.get_parameter(weight), retain_graph=True)[
-            0
-        ].any()
+        (slope,) = torch.autograd.grad(found[name], model.get_parameter(weight), retain_graph=True)
+        assert slope.any()
 
 
 def test_impossible_settings_are_refused():

@@ -34,9 +34,10 @@ class VideoFeed:
     def __call__(self, videos: Sequence[str]) -> dict[str, Tensor]:
         rows = self.rows or {video: row for row, video in enumerate(dict.fromkeys(videos))}
         tensors = self.cache or self._read(list(rows))  # each video is read once
-        if not self.cache and len(rows) == len(videos):
-            return tensors
-        if not self.cache:  # it is also sent once, and copied for its questions on the device
+        if not self.cache:
+            if len(rows) == len(videos):
+                return tensors
+            # It is also sent once, and copied for its questions on the device.
             tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
         index = torch.tensor([rows[video] for video in videos], device=tensors["frames"].device)
         return {name: tensor[index] for name, tensor in tensors.items()}

@@ -184,18 +184,18 @@ class Guide(nn.Module):
             batch[f"step_{name}"][..., last].long()
             for name in ("words", "time", "stores", "objects", "recalls", "answers")
         )
+        known, sees, recalls = fits >= 0, fits > 0, recalls > 0
         read = trace.words if isinstance(trace, Steps) else trace.words[:, None]
         attended = _bits(words, read.shape[-1])[:, None]
         reading = (attended * _surprise(read[:, :, last])).sum(-1) / attended.sum(-1)
         image, wanted = trace.image[:, :, last], _bits(fits.clamp(min=0), objects.shape[2])
         looking = (wanted * _surprise(image @ near.float().mT)).sum(-1)
         losses["words"] = reading.mean()
-        losses["objects"] = _mean(looking / wanted.sum(-1).clamp(min=1), fits >= 0)
+        losses["objects"] = _mean(looking / wanted.sum(-1).clamp(min=1), known)
         losses["values"] = _classify(self.value(trace.summary[:, :, last]), answers)
         if isinstance(trace, Steps):  # the rest is about SAMNet's sense of time, memory and gates
             return losses
 
-        known, sees, recalls = fits >= 0, fits > 0, recalls > 0
         now, latest, last1 = (time[:, None] == index for index in range(3))
         timing = _surprise(trace.time[:, last].gather(-1, time[..., None]))
         losses["words"] = losses["words"] + timing.mean()
