@@ -39,7 +39,8 @@ class VideoFeed:
                 return tensors
             # It is also sent once, and copied for its questions on the device.
             tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
-        index = torch.tensor([rows[video] for video in videos], device=tensors["frames"].device)
+        index = torch.tensor([rows[video] for video in videos])
+        index = index.to(tensors["frames"].device, non_blocking=True)  # or it waits for the step
         return {name: tensor[index] for name, tensor in tensors.items()}
 
     def keep(self, videos: Sequence[str], device: torch.device, room: float) -> None:

@@ -7,7 +7,7 @@ __all__ = ['Trace', 'Output', 'State', 'SAMNet']
 
 # %% ../../nbs/samnet/model.ipynb #06365ca5
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -107,8 +107,15 @@ class SAMNet(nn.Module):
 
     def tune(self, device: torch.device) -> None:
         """On a GPU, fuse a frame's many small operations while training."""
-        if device.type == "cuda":
-            compiled = torch.compile(SAMNet.reason, dynamic=False)
-            self._reason = lambda model, *args: (compiled if model.training else SAMNet.reason)(
-                model, *args
-            )
+        if device.type != "cuda":
+            return
+        compiled = torch.compile(SAMNet.reason, dynamic=False)
+
+        def reason(model: SAMNet, *inputs: Any) -> tuple[Memory, list[Tensor]]:
+            if not model.training:
+                return SAMNet.reason(model, *inputs)
+            for part in inputs[-1]:  # the empty memory needs no gradient, and would compile apart
+                part.requires_grad_()
+            return compiled(model, *inputs)
+
+        self._reason = reason

@@ -6,6 +6,7 @@
 __all__ = ['Result', 'Replayed']
 
 # %% ../../nbs/training/graphs.ipynb #3a69a744
+import gc
 import warnings
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -49,6 +50,7 @@ class Replayed(Generic[Result]):
 
     def _record(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Batch, Result]:
         graph, inputs = torch.cuda.CUDAGraph(), {name: x.clone() for name, x in batch.items()}
+        gc.collect()  # freeing an earlier run's graphs in mid-recording would spoil this one
         # "thread_local" lets the thread that prepares the next batch go on meanwhile.
         with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
             return graph, inputs, self.function(inputs)

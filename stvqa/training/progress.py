@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_model
+from safetensors.torch import save_file
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -76,12 +76,17 @@ class Recorder:
 
     def save_best(self) -> None:
         """Keep the present weights as the run's result."""
-        if self.writes:
-            with replacing(self.folder / "weights.safetensors") as scratch:
-                try:
-                    save_model(self.step.model, str(scratch))
-                except SafetensorError as error:
-                    raise OSError(f"{scratch} cannot be written: {error}") from None
+        if not self.writes:
+            return
+        # Tied weights are stored once. safetensors' `save_model` does that too, but it refuses
+        # an LSTM on a GPU, whose weights are slices of one buffer.
+        tensors = self.step.model.state_dict(keep_vars=True)
+        names = {id(tensor): name for name, tensor in tensors.items()}.values()
+        with replacing(self.folder / "weights.safetensors") as scratch:
+            try:
+                save_file({name: tensors[name].detach().contiguous() for name in names}, scratch)
+            except SafetensorError as error:
+                raise OSError(f"{scratch} cannot be written: {error}") from None
 
     def save_state(self) -> None:
         """Keep all that resuming needs."""

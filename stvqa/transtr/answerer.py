@@ -163,7 +163,9 @@ class Answerer(nn.Module):
         """On a GPU, compile the text encoder's layers: they are alike, and most of the work."""
         layers = getattr(getattr(self.text.encoder, "encoder", None), "layer", [])
         for layer in layers if device.type == "cuda" else []:
-            layer.compile()
+            # DeBERTa keeps a length in a tensor, which would cut its layer into nine graphs.
+            in_one_graph = torch._dynamo.config.patch(capture_scalar_outputs=True)
+            layer.forward = in_one_graph(torch.compile(layer.forward))
 
 # %% ../../nbs/transtr/answerer.ipynb #79555c10
 def compare_directly(model: nn.Module) -> None:

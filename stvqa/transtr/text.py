@@ -140,7 +140,8 @@ class Pretrained:
         from transformers import AutoModel, AutoModelForTextEncoding
         from transformers.initialization import no_init_weights
 
-        auto: Any = AutoModelForTextEncoding if self.config.is_encoder_decoder else AutoModel
+        has_decoder = type(self.config).is_encoder_decoder  # T5's encoder clears the instance's
+        auto: Any = AutoModelForTextEncoding if has_decoder else AutoModel
         options = {"dtype": torch.float32, "trust_remote_code": False}
         if self.saved:  # the run's weights follow, and drawing random ones takes seconds
             with no_init_weights():

@@ -1,0 +1,93 @@
+"""Stand-ins for a GPU, which hold code to a GPU's rules on a machine that has none."""
+
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+aten = torch.ops.aten
+
+
+def tensors(tree):
+    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+class Graph(TorchDispatchMode):
+    """A CUDA graph on the CPU. Recording changes no tensor, and replaying runs no Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.before = [], []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        assert operation is not aten._local_scalar_dense.default, "a graph cannot read a value"
+        names = [argument.name for argument in operation._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for argument in operation._schema.arguments:  # batch norm does not declare its writes
+            if argument.is_write or argument.name.startswith("running_"):
+                self.before += [(x.data, x.data.clone()) for x in tensors(given.get(argument.name))]
+        result = operation(*args, **kwargs)
+        if torch.Tag.inplace_view not in operation.tags and not operation.is_view:
+            self.calls.append((operation, *map(self.addresses, (args, kwargs, result))))
+        return result
+
+    @staticmethod
+    def addresses(tree):
+        return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.data, tree)
+
+    @contextmanager
+    def recording(self, *streams, **options):
+        with self:
+            yield
+        for tensor, values in reversed(self.before):
+            tensor.copy_(values)
+
+    def replay(self):
+        for operation, args, kwargs, result in self.calls:
+            for old, new in zip(tensors(result), tensors(operation(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+def graphs_on_the_cpu(monkeypatch):
+    """Replace the parts of `torch.cuda` that record and replay."""
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    for name, stand_in in {
+        "Stream": lambda: stream,
+        "current_stream": lambda: stream,
+        "stream": nullcontext,
+        "graph_pool_handle": tuple,
+        "CUDAGraph": Graph,
+        "graph": Graph.recording,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+
+
+def like_on_cuda(x):
+    """Under `FakeTensorMode`: a tensor with the layout of `x`, on a GPU and without values."""
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="cuda")
+
+
+def move_to_cuda(model):
+    """Under `FakeTensorMode`: what `model.cuda()` does."""
+    for module in model.modules():
+        for name, x in list(module.named_parameters(recurse=False)):
+            module._parameters[name] = torch.nn.Parameter(like_on_cuda(x), x.requires_grad)
+        for name, x in list(module.named_buffers(recurse=False)):
+            module._buffers[name] = like_on_cuda(x)
+
+
+class NoTransfers(TorchDispatchMode):
+    """Refuses what a graph cannot record: data that goes between the host and the GPU."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        involved = tensors((args, kwargs, result))
+        if any(x.is_cuda for x in involved):
+            copies = operation in (aten._to_copy.default, aten.copy_.default)
+            assert operation is not aten.lift_fresh.default, "a constant is sent to the GPU"
+            assert not any(x.is_cpu and (copies or x.ndim) for x in involved), operation
+        return result
