@@ -12,6 +12,7 @@ import multiprocessing
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -33,23 +34,33 @@ def bench(name: str = "all", size: str = "both", out: Path | None = None) -> dic
         raise InputError(
             f"The benchmarks are all, {', '.join(BENCHMARKS)}; the sizes are {', '.join(SIZES)}."
         )
-    results = {"environment": environment(pick_device()), "rows": {}}
+    results: dict[str, Any] = {"environment": environment(pick_device()), "rows": {}}
     if out and out.exists():
         results["rows"] = _earlier(out, results["environment"])
-    for module in BENCHMARKS if name == "all" else [name]:
-        for each in SIZES[size]:
-            if (key := f"{module}, {each}") not in results["rows"]:
-                print(f"timing {key}", file=sys.stderr)
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    results["rows"][key] = pool.submit(_rows, module, each).result()
-                if out:
-                    write_json(out, results)
+    for module, each in product(BENCHMARKS if name == "all" else [name], SIZES[size]):
+        key = f"{module}, {each}"
+        rows = results["rows"].setdefault(key, [])
+        for part in _missing(module, rows):
+            print("timing", key, *part, file=sys.stderr)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                rows += pool.submit(_rows, module, each, *part).result()
+            if out:
+                write_json(out, results)
     return results
 
 # %% ../../nbs/bench/suite.ipynb #197286f3
-def _rows(module: str, size: str) -> list[Row]:
+def _missing(module: str, rows: list[Row]) -> list[tuple[str, ...]]:
+    """The further arguments of each call of the module's `run` that `rows` still lack."""
+    benchmark = importlib.import_module(f"stvqa.bench.{module}")
+    if not hasattr(benchmark, "presets"):
+        return [] if rows else [()]
+    done = {row["case"].partition(":")[0] for row in rows}
+    return [(name,) for name in benchmark.presets() if name not in done]
+
+
+def _rows(module: str, *arguments: str) -> list[Row]:
     sys.stdout = sys.stderr
-    rows = list(importlib.import_module(f"stvqa.bench.{module}").run(size))
+    rows = list(importlib.import_module(f"stvqa.bench.{module}").run(*arguments))
     return list(json.loads(json.dumps(rows, default=float)))
 
 

@@ -30,7 +30,7 @@ from ..storage import exclusive, write_json
 from .progress import Recorder
 from .runs import check_folder, claim_folder, find_run, load_weights
 from .step import Step, schedule
-from .task import Batch, Config, Records, Shard, Task, Training
+from .task import Batch, Config, Records, Shard, Task
 
 # %% ../../nbs/training/loop.ipynb #a43c4319
 class Workers:
@@ -62,6 +62,7 @@ class Workers:
 def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, Any]:
     """Train into `folder`, or go on from where it stopped, and return its summary."""
     folder, recipe, workers = Path(folder), config.training, Workers(config.training.device)
+    deadline = time.monotonic() + 60 * (recipe.minutes or math.inf)
     with ExitStack() as stack:
         check_folder(folder, config)
         if workers.first:
@@ -90,12 +91,18 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
         recorder = Recorder(folder, step, writes=workers.first)
         epoch = math.ceil(size / recipe.batch)
         steps = recipe.steps or recipe.epochs * epoch
-        _train(task, recorder, workers, steps, recipe.validate_every or epoch, progress)
+        _train(task, recorder, workers, steps, recipe.validate_every or epoch, deadline, progress)
         return _summarise(task, recorder, workers, steps)
 
 # %% ../../nbs/training/loop.ipynb #a9fcb9ff
 def _train(
-    task: Task, recorder: Recorder, workers: Workers, steps: int, every: int, progress: bool
+    task: Task,
+    recorder: Recorder,
+    workers: Workers,
+    steps: int,
+    every: int,
+    deadline: float,
+    progress: bool,
 ) -> None:
     step, at, recipe = recorder.step, recorder.position, recorder.step.recipe
     began = saved = time.monotonic()
@@ -126,7 +133,7 @@ def _train(
                 step.model.train()
             bar.set_postfix(shown | ({"best": at.best} if at.best_step else {}), False)
             now = time.monotonic()
-            save, pause = workers.gather(_due(recipe, now - saved, now - began))[0]
+            save, pause = workers.gather((now - saved >= recipe.save_seconds, now >= deadline))[0]
             at.seconds = earlier + now - began
             if save or pause or validate:
                 recorder.save_state()
@@ -159,10 +166,6 @@ def _seed(*position: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
-
-
-def _due(recipe: Training, unsaved: float, running: float) -> tuple[bool, bool]:
-    return unsaved >= recipe.save_seconds, running >= 60 * (recipe.minutes or math.inf)
 
 # %% ../../nbs/training/loop.ipynb #3e4019f4
 class Diverged(InputError):

@@ -41,7 +41,7 @@ class Training:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     tuned: bool = True  # compile, and replay steps as CUDA graphs, where that pays
     save_seconds: NonNegativeFloat = 300.0
-    minutes: PositiveFloat | None = None  # save and pause after this long
+    minutes: PositiveFloat | None = None  # save and pause after this long, loading included
 
 # %% ../../nbs/training/task.ipynb #bf76c342
 Batch = dict[str, Tensor]
