@@ -29,6 +29,7 @@ website:
           - transtr/text.ipynb
           - transtr/answerer.ipynb
           - transtr/model.ipynb
+          - transtr/dropout.ipynb
       - section: SAMNet
         contents:
           - samnet/config.ipynb

@@ -20,6 +20,7 @@ from stvqa.training.progress import Recorder
 from stvqa.training.runs import load_weights
 from stvqa.training.step import Step, make_optimisers
 from stvqa.training.task import Shard
+from stvqa.transtr import topk
 from stvqa.transtr.model import ABLATIONS, RELEASED
 
 LONG = {"data.train": 12, "data.val": 2, "batch": 2, "videos.frames": 16, "model.dropout": 0.1}
@@ -102,18 +103,20 @@ def test_a_text_encoder_stays_on_the_gpu(cuda, family, tmp_path):
 
 @pytest.fixture
 def replaying(monkeypatch):
-    """Makes a `Step` as it is on a GPU, with the dense forms of rendering and convolution."""
+    """Makes a `Step` as it is on a GPU, without the shortcuts that only a CPU takes."""
     graphs_on_the_cpu(monkeypatch)
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # its workspaces cannot be copied
     monkeypatch.setattr(
         "stvqa.training.cog.render",
         lambda x: render.stamp_in_parallel(x.flatten(0, 1)).view(*x.shape[:2], 112, 112, 3),
     )
+    monkeypatch.setattr(topk, "_picks_on_cpu", topk._picks)
     for encoder in (PooledEncoder, StridedEncoder):
         monkeypatch.setattr(encoder, "sparse", encoder.dense)
 
     def make(task, recorded):
         step = Step(built(task), task.loss, task.config.training)
+        step.model.quick_dropout = False
         step.replay, step.optimisers = True, make_optimisers(step.model, step.recipe, replay=True)
         step.replayed = Replayed(step._update) if recorded else None
         return step

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stvqa.transtr import topk
 from stvqa.transtr.topk import hard_topk, perturbed_topk, random_topk, sinkhorn_topk
 
 METHODS = [hard_topk, perturbed_topk, sinkhorn_topk, random_topk]
@@ -31,6 +32,15 @@ def test_value_and_gradient_equal_the_one_hot_estimator_on_the_same_noise(case):
     slots.backward(upstream)
     torch.testing.assert_close(slots, value)
     torch.testing.assert_close(scores.grad, gradient)
+
+
+@given(cases(), st.sampled_from([1, 40, 30_000]), st.booleans(), st.floats(0, 1))
+def test_the_cpu_finds_the_same_picks_as_other_devices(case, samples, ties, padding):
+    scores, k = case
+    shifts = torch.randn(samples, scores.shape[1], dtype=scores.dtype)
+    scores, shifts = (scores.round(), shifts.round()) if ties else (scores, shifts)
+    scores[torch.rand_like(scores) < padding] = -torch.inf
+    assert torch.equal(topk._picks_on_cpu(scores, shifts, k), topk._picks(scores, shifts, k))
 
 
 def test_the_gradient_is_the_slope_of_the_smoothed_choice():

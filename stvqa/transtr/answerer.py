@@ -6,6 +6,7 @@
 __all__ = ['Video', 'Rationale', 'Evidence', 'Answer', 'AnswererConfig', 'Answerer', 'compare_directly']
 
 # %% ../../nbs/transtr/answerer.ipynb #21245ca2
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ from ..data.packing import Packed
 from ..errors import InputError
 from .attention import Attention, Block, Sizes
 from .decoder import ChoiceDecoder, OpenDecoder, read_out
+from .dropout import QuickDropout
 from .reasoning import Aggregator, weighted_mean
 
 # %% ../../nbs/transtr/answerer.ipynb #e2c42224
@@ -110,6 +112,7 @@ class Answerer(nn.Module):
     ) -> None:
         super().__init__()
         self.text, self.open_ended = text, answers is not None
+        self.quick_dropout = False
         self.word_projection = config.projection(text.width, "text encoder's vectors")
         self.backbone = config.backbone(info)
         self.head: nn.Module
@@ -124,6 +127,10 @@ class Answerer(nn.Module):
                 config.align(self)
 
     def forward(self, batch: dict[str, Tensor]) -> Answer:
+        with QuickDropout() if self.quick_dropout and self.training else nullcontext():
+            return self._answer(batch)
+
+    def _answer(self, batch: dict[str, Tensor]) -> Answer:
         text = self.text(batch["tokens"], batch["positions"], batch["segments"])
         text = self.word_projection(text).flatten(0, 1)
         words, word_mask = nn.functional.embedding(batch["question"], text), batch["question_mask"]
@@ -160,7 +167,9 @@ class Answerer(nn.Module):
         linear.bias.zero_()
 
     def tune(self, device: torch.device) -> None:
-        """On a GPU, compile the text encoder's layers: they are alike, and most of the work."""
+        """On a CPU, use `QuickDropout`. On a GPU, compile the text encoder's layers."""
+        drops = any(isinstance(module, nn.Dropout) and module.p for module in self.modules())
+        self.quick_dropout = drops and device.type == "cpu"
         layers = getattr(getattr(self.text.encoder, "encoder", None), "layer", [])
         for layer in layers if device.type == "cuda" else []:
             # DeBERTa keeps a length in a tensor, which would cut its layer into nine graphs.
