@@ -220,3 +220,15 @@ def test_files_get_distinct_ids_and_names_find_them(tmp_path):
 def test_msvd_names(tmp_path):
     (path := tmp_path / "names.txt").write_text("-4w_5_15 vid1\r\n\nmy clip.avi\tvideo9\n")
     assert read_names(path) == {"-4w_5_15": "1", "my clip": "video9"}
+
+
+@pytest.mark.parametrize("frames", [np.float16, np.float32])
+@pytest.mark.parametrize("objects", [np.float16, np.float32])
+def test_frames_and_objects_each_keep_their_own_precision(tmp_path, frames, objects):
+    rng = np.random.default_rng(0)
+    written = from_arrays(
+        rng.normal(size=(2, 3, 4)).astype(frames), rng.normal(size=(2, 3, 2, 5)).astype(objects)
+    )
+    read = open_features(write_features(tmp_path / "f.h5", ["a", "b"], written)).read(["a", "b"])
+    np.testing.assert_array_equal(read.frames, written.frames, strict=True)
+    np.testing.assert_array_equal(read.objects, written.objects, strict=True)

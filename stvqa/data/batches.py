@@ -7,10 +7,11 @@ __all__ = ['Reading', 'VideoFeed', 'Tokenizer', 'tokenise', 'Batcher']
 
 # %% ../../nbs/data/batches.ipynb #ff4808a7
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .examples import MAX_OPTIONS, Example, Features
@@ -27,20 +28,16 @@ class VideoFeed:
         dtype: torch.dtype = torch.float32,
         device: torch.device | str = "cpu",
     ) -> None:
-        self.features, self.dtype, self.device = features, dtype, device
+        self.features, self.dtype, self.device = features, dtype, torch.device(device)
         self.rows: dict[str, int] = {}
         self.cache: dict[str, Tensor] = {}
 
     def __call__(self, videos: Sequence[str]) -> dict[str, Tensor]:
         rows = self.rows or {video: row for row, video in enumerate(dict.fromkeys(videos))}
         tensors = self.cache or self._read(list(rows))  # each video is read once
-        if not self.cache:
-            if len(rows) == len(videos):
-                return tensors
-            # It is also sent once, and copied for its questions on the device.
-            tensors = {name: tensor.to(self.device) for name, tensor in tensors.items()}
-        index = torch.tensor([rows[video] for video in videos])
-        index = index.to(tensors["frames"].device, non_blocking=True)  # or it waits for the step
+        if not self.cache and len(rows) == len(videos):
+            return tensors
+        index = self._send(np.array([rows[video] for video in videos]))
         return {name: tensor[index] for name, tensor in tensors.items()}
 
     def keep(self, videos: Sequence[str], device: torch.device, room: float) -> None:
@@ -60,10 +57,16 @@ class VideoFeed:
         arrays = self.features.read(videos)._asdict()
         dtypes = {"objects": self.dtype, "object_mask": torch.bool}
         return {
-            name: torch.from_numpy(array).to(dtypes.get(name, torch.float32))
+            name: self._send(array).to(dtypes.get(name, torch.float32))
             for name, array in arrays.items()
             if name != "times"
         }
+
+    def _send(self, array: NDArray[Any]) -> Tensor:
+        tensor = torch.from_numpy(array)
+        if self.device.type == "cuda":  # only from pinned memory does a copy not wait for the GPU
+            tensor = tensor.pin_memory()
+        return tensor.to(self.device, non_blocking=True)
 
 # %% ../../nbs/data/batches.ipynb #662dfcfa
 Reading = Literal["alone", "after the question", "as the question"]

@@ -58,7 +58,7 @@ class _Joined:
         self.index = VideoIndex(list(self.rows), origins, all(s.integers for s in sources))
         self.shape = self.first.shapes[kind]
         self.axes = self.shape[: -1 if kind == "frames" else -2]
-        self.dtype = np.float16 if all(source.half for source in sources) else np.float32
+        self.dtype = np.float16 if all(kind in source.halves for source in sources) else np.float32
 
     def read(
         self, field: str, ids: Sequence[str], dtype: type, keep: NDArray[np.intp] | None = None

@@ -30,7 +30,7 @@ class Source:
     ids: list[str]
     shapes: dict[str, tuple[int, ...]]  # of one video, by field
     integers: bool = False  # the ids were stored as numbers
-    half: bool = False  # the features are float16
+    halves: tuple[str, ...] = ()  # the fields that are stored as float16
     ours: bool = False
     encoders: tuple[str, str] = ("", "")  # of frames and of objects
 
@@ -86,7 +86,7 @@ class Hdf5Source(Source):
             )
         self.arrays = {f: file[f] for f in VideoFeatures._fields} if self.ours else self._public()
         self.shapes = {field: array.shape[1:] for field, array in self.arrays.items()}
-        self.half = next(iter(self.arrays.values())).dtype == np.float16
+        self.halves = tuple(f for f, array in self.arrays.items() if array.dtype == np.float16)
         if self.ours:
             self.encoders = file.attrs["frame_encoder"], file.attrs["object_encoder"]
         if name := next((name for name in _IDS if name in file), None):
