@@ -45,6 +45,8 @@ def load_settings() -> Settings:
 
 
 def _parse(values: dict[str, str], file: Path) -> Settings:
+    values = {key: bare for key, value in values.items() if (bare := value.strip("\"'"))}
+
     def folder(key: str) -> Path:
         return file.parent / Path(values.pop(key, key)).expanduser()
 

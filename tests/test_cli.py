@@ -97,6 +97,13 @@ def test_settings_apply_in_sub_folders_and_slips_are_named(tmp_path, monkeypatch
         "\ufeff[STVQA]\r\nRuns = 100% mine\nscale: Smoke ; quick", "utf-8"
     )
     assert (load_settings().runs, load_settings().scale) == (tmp_path / "100% mine", "smoke")
+    (tmp_path / "settings.ini").write_text("[stvqa]\nruns = \"my runs\"\ndata =\ndevice = 'cpu'")
+    found = load_settings()
+    assert (found.runs, found.data, found.device) == (
+        tmp_path / "my runs",
+        tmp_path / "data",
+        "cpu",
+    )
     (tmp_path / "settings.ini").write_text("[stvqa]\nrun = here")
     with pytest.raises(InputError, match="unknown setting run"):
         load_settings()

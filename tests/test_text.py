@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -53,6 +54,13 @@ def test_packing_keeps_every_text_once_and_apart(texts, length, coarse):
         assert (
             own[0] == start and start // packed.tokens.shape[1] == own[-1] // packed.tokens.shape[1]
         )
+
+
+@pytest.mark.parametrize("mean", [5, 14, 19])
+def test_packed_rows_are_nearly_full(mean):
+    lengths = 3 + np.random.default_rng(0).poisson(mean - 3, 600)
+    packed = pack([(number,) * length for number, length in enumerate(lengths)], 0)
+    assert (packed.segments > 0).mean() > 0.97
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -59,6 +60,18 @@ def test_the_best_validation_weights_are_kept_and_test_is_not_scored(own_data, t
     assert len(set(curve)) > 1 and summary["val"]["accuracy"] == max(curve)
     assert [file.name for file in (tmp_path / "run/predictions").iterdir()] == ["val.json"]
     assert evaluate(tmp_path / "run", "val")["accuracy"] == max(curve)
+
+
+def test_loading_counts_toward_the_time_limit(own_data, tmp_path, monkeypatch):
+    clock, prepare = SimpleNamespace(monotonic=lambda: 0), VideoQATask.prepare
+
+    def for_an_hour(task, device):
+        clock.monotonic = lambda: 3600
+        return prepare(task, device)
+
+    monkeypatch.setattr("stvqa.training.loop.time", clock)
+    monkeypatch.setattr(VideoQATask, "prepare", for_an_hour)
+    assert not train("custom", tmp_path / "run", own_data | {"minutes": 59})["finished"]
 
 
 def test_an_epoch_shows_every_example(own_data):

@@ -6,6 +6,7 @@
 __all__ = ['Tokens', 'Packed', 'round_up', 'pack']
 
 # %% ../../nbs/data/packing.ipynb #a48a7ad3
+from bisect import bisect
 from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -31,18 +32,26 @@ def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple
 
 
+def _next_text(waiting: list[Tokens], room: int) -> int:
+    """Which text, counted from 1 by rising length, best goes into `room`; 0 if none fits."""
+    longest = bisect(waiting, room, key=len)
+    if not longest or len(waiting[longest - 1]) == room:
+        return longest
+    return bisect(waiting, room - len(waiting[0]), key=len) or longest  # leave a usable gap
+
+
 def pack(texts: Sequence[Tokens], pad: int, length: int | None = 64, coarse: int = 1) -> Packed:
     """Pack into rows of `length`, or one text a row. Shapes are rounded up to `coarse`."""
-    waiting = sorted(set(texts), key=lambda text: (-len(text), text))
-    width = round_up(len(waiting[0]), length or coarse)
+    waiting = sorted(set(texts), key=lambda text: (len(text), text))
+    width = round_up(len(waiting[-1]), length or coarse)
     start: dict[Tokens, int] = {}
     rows = 0
-    while waiting:  # fill a row with the longest texts, and its gap with the shortest
-        used = 0
-        for end in (0, -1):
-            while waiting and used + len(waiting[end]) <= width and (length or not used):
-                text = waiting.pop(end)
-                start[text], used = rows * width + used, used + len(text)
+    while waiting:
+        used, chosen = 0, len(waiting)  # a row starts with the longest text
+        while chosen:
+            text = waiting.pop(chosen - 1)
+            start[text], used = rows * width + used, used + len(text)
+            chosen = _next_text(waiting, width - used) if length else 0
         rows += 1
 
     lengths = np.array([len(text) for text in start])
