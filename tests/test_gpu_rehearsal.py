@@ -97,7 +97,11 @@ def test_an_ablation_stays_on_the_gpu(cuda, ablation):
 
 
 @pytest.mark.parametrize("family", ENCODERS)
-def test_a_text_encoder_stays_on_the_gpu(cuda, family, tmp_path):
+def test_a_text_encoder_stays_on_the_gpu(cuda, family, tmp_path, monkeypatch):
+    monkeypatch.setattr(  # a length on the host, whose value TorchScript hides from fake tensors
+        "transformers.models.deberta.modeling_deberta.compute_attention_span",
+        lambda query, key, most: min(query.shape[-2], most),
+    )
     cuda(prepared(*with_encoder(family, tmp_path)))
 
 

@@ -16,7 +16,7 @@ from stvqa.data.batches import VideoFeed
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
 from stvqa.storage import exclusive
-from stvqa.training.loop import Diverged
+from stvqa.training.loop import Diverged, prefetch
 from stvqa.training.overrides import override
 from stvqa.training.presets import PRESETS, preset
 from stvqa.training.runs import flatten, open_run
@@ -72,6 +72,17 @@ def test_loading_counts_toward_the_time_limit(own_data, tmp_path, monkeypatch):
     monkeypatch.setattr("stvqa.training.loop.time", clock)
     monkeypatch.setattr(VideoQATask, "prepare", for_an_hour)
     assert not train("custom", tmp_path / "run", own_data | {"minutes": 59})["finished"]
+
+
+def test_batches_are_prepared_on_one_core_and_the_model_keeps_its_own():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        batches = prefetch(lambda n: (n, torch.get_num_threads()), range(4), torch.device("cpu"))
+        seen = [(*batch, torch.get_num_threads()) for batch in batches]
+    finally:
+        torch.set_num_threads(before)
+    assert seen == [(n, 1, 2) for n in range(4)]
 
 
 def test_an_epoch_shows_every_example(own_data):

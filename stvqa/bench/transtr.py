@@ -15,14 +15,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from .timing import Row, Size, measure
 from ..data.store import from_arrays, write_features
+from ..devices import autocast
 from ..training.loop import Workers, fit
 from ..training.overrides import override
 from ..training.presets import preset
 from ..training.step import Step
-from ..training.task import Shard
+from ..training.task import Shard, Task
 from ..training.videoqa import VideoQAConfig
 
 # %% ../../nbs/bench/transtr.ipynb #6a88bd58
@@ -99,6 +101,23 @@ def loss_gap(config: VideoQAConfig, device: torch.device, steps: int) -> float:
     return gap
 
 
+def _against_the_limit(task: Task, device: torch.device, step: Row) -> Row:
+    """A step's operations, and their rate as a share of that of one large matrix product."""
+    model = task.build_model().to(device).train()
+    batch = {name: x.to(device) for name, x in task.batch(0, Shard()).items()}
+    side = 2048 if device.type == "cpu" else 8192
+    with autocast(device):  # gives it the precision of the step
+        square = torch.randn(side, side, device=device) @ torch.eye(side, device=device)
+    with FlopCounterMode(display=False) as counter:
+        with autocast(device):
+            total, _ = task.loss(model, batch)
+        total.backward()
+    limit = 2 * side**3 / measure("product", lambda: square @ square, repeats=15)["min_ms"] / 1e6
+    gflop = counter.get_total_flops() / 1e9
+    share = 1e3 * gflop / step["ms"] / limit
+    return {"gflop": gflop, "limit_gflop_per_s": limit, "share_of_limit": share}
+
+
 def _cases(name: str, size: Size, folder: Path, whole: bool) -> Iterator[Row]:
     workers, batch = Workers(), 32
     device, slow = workers.device, workers.device.type == "cpu" and size == "large"
@@ -115,7 +134,7 @@ def _cases(name: str, size: Size, folder: Path, whole: bool) -> Iterator[Row]:
     bare = measure(
         f"{name}: step", lambda: step(next(batches)), batch, "questions", distinct, warmup, **facts
     )
-    yield bare
+    yield bare | (_against_the_limit(task, device, bare) if whole else {})
 
     # The text is tokenised beforehand, and the features are read from their file.
     task.batchers["test"] = task.batcher(*task.load("test"), "test")

@@ -154,11 +154,21 @@ def prefetch(
             return {name: x if x.is_cuda else x.pin_memory() for name, x in make(number).items()}
 
     with ThreadPoolExecutor(1) as pool:
+        if device.type == "cpu":
+            _keep_to_one_core(pool)
         ahead = deque(pool.submit(prepare, number) for number in numbers[:2])
         for number in numbers[2:]:
             ahead.append(pool.submit(prepare, number))
             yield ahead.popleft().result()
         yield from (future.result() for future in ahead)
+
+
+def _keep_to_one_core(pool: ThreadPoolExecutor) -> None:
+    """With more OpenMP threads than cores, the model's own would sleep between operations."""
+    threads = torch.get_num_threads()
+    pool.submit(torch.get_num_threads).result()  # or its first operation would undo the next line
+    pool.submit(torch.set_num_threads, 1).result()
+    torch.set_num_threads(threads)  # for this thread, and for new ones
 
 
 def _seed(*position: int) -> None:
