@@ -28,8 +28,9 @@ def _cuda() -> Any:
 def _peak_mib() -> float:
     if cuda := _cuda():
         return float(cuda.max_memory_allocated() / 2**20)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+    if sys.platform == "linux":  # where getrusage never reports less than the parent's peak
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def _seconds(work: Callable[[], object]) -> float:
