@@ -80,11 +80,11 @@ class Recorder:
             return
         # Tied weights are stored once. safetensors' `save_model` does that too, but it refuses
         # an LSTM on a GPU, whose weights are slices of one buffer.
-        tensors = self.step.model.state_dict(keep_vars=True)
-        names = {id(tensor): name for name, tensor in tensors.items()}.values()
+        tensors = self.step.model.state_dict()
+        names = {(x.data_ptr() or name, x.shape): name for name, x in tensors.items()}.values()
         with replacing(self.folder / "weights.safetensors") as scratch:
             try:
-                save_file({name: tensors[name].detach().contiguous() for name in names}, scratch)
+                save_file({name: tensors[name].contiguous() for name in names}, scratch)
             except SafetensorError as error:
                 raise OSError(f"{scratch} cannot be written: {error}") from None
 
