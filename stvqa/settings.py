@@ -7,6 +7,7 @@ __all__ = ['SCALES', 'DEVICES', 'Settings', 'load_settings', 'bundled']
 
 # %% ../nbs/settings.ipynb #b36e7fab
 import configparser
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,7 +46,8 @@ def load_settings() -> Settings:
 
 
 def _parse(values: dict[str, str], file: Path) -> Settings:
-    values = {key: bare for key, value in values.items() if (bare := value.strip("\"'"))}
+    unquoted = {key: re.sub(r"""^(["'])(.*)\1$""", r"\2", value) for key, value in values.items()}
+    values = {key: value for key, value in unquoted.items() if value}
 
     def folder(key: str) -> Path:
         return file.parent / Path(values.pop(key, key)).expanduser()

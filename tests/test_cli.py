@@ -104,6 +104,8 @@ def test_settings_apply_in_sub_folders_and_slips_are_named(tmp_path, monkeypatch
         tmp_path / "data",
         "cpu",
     )
+    (tmp_path / "settings.ini").write_text("[stvqa]\nruns = the students'")
+    assert load_settings().runs == tmp_path / "the students'"
     (tmp_path / "settings.ini").write_text("[stvqa]\nrun = here")
     with pytest.raises(InputError, match="unknown setting run"):
         load_settings()
