@@ -40,7 +40,7 @@ class Graph(TorchDispatchMode):
 
     @contextmanager
     def recording(self, *streams, **options):
-        with self:
+        with torch.random.fork_rng([]), self:  # recording draws nothing on a GPU
             yield
         for tensor, values in reversed(self.before):
             tensor.copy_(values)

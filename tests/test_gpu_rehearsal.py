@@ -21,11 +21,10 @@ from stvqa.training.runs import load_weights
 from stvqa.training.step import Step, make_optimisers
 from stvqa.training.task import Shard
 from stvqa.transtr import topk
-from stvqa.transtr.model import ABLATIONS, RELEASED
+from stvqa.transtr.model import ABLATIONS, ALL_RELEASED
 
 LONG = {"data.train": 12, "data.val": 2, "batch": 2, "videos.frames": 16, "model.dropout": 0.1}
 COG = {"per_family": 1, "val_per_family": 1, "batch": 2, "model.width": 16, "model.steps": 2}
-ALL_RELEASED = {key: value for row in RELEASED.values() for key, value in row.items()}
 MODELS = {
     "transtr": ("coglong", LONG),
     "open-ended": ("coglong-open", LONG),
@@ -134,8 +133,6 @@ def train(step, task, numbers):
     for number in numbers:
         batch = task.batch(number % 3, Shard())
         torch.manual_seed(number)
-        if step.replayed and step.replayed.graphs:  # recording draws nothing on a GPU
-            step.replayed.function = torch.random.fork_rng([])(step._update)
         losses.append(step(batch, 1 / (1 + number)))
     return torch.stack(losses)
 

@@ -12,11 +12,11 @@ from stvqa.data.store import from_arrays
 from stvqa.training.overrides import override
 from stvqa.training.task import Training
 from stvqa.training.videoqa import VideoQAConfig
-from stvqa.transtr.model import ABLATIONS, RELEASED, TranSTRConfig
+from stvqa.transtr.model import ABLATIONS, ALL_RELEASED, RELEASED, TranSTRConfig
 from stvqa.transtr.text import TextConfig
 
 VARIANTS = ABLATIONS | RELEASED
-VARIANTS["released"] = {key: value for row in RELEASED.values() for key, value in row.items()}
+VARIANTS["released"] = ALL_RELEASED
 VARIANTS["more slots than pairs"] = {"model.k_frames": 40, "model.k_objects": 40}
 DETERMINISTIC = [name for name in VARIANTS if name != "Random K"]
 EXAMPLES = [

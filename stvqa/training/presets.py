@@ -17,7 +17,7 @@ from .cog import PRESETS as COG_PRESETS
 from .overrides import override
 from .task import Training
 from .videoqa import VideoQAConfig
-from ..transtr.model import RELEASED, TranSTRConfig
+from ..transtr.model import ALL_RELEASED, TranSTRConfig
 from ..transtr.rationalization import Selector
 from ..transtr.text import TextConfig
 
@@ -32,9 +32,7 @@ _PAPER = {
         data=Files("msrvtt"), training=replace(_OPEN, batch=128), vocabulary=4000
     ),
 }
-_RELEASED = {key: value for row in RELEASED.values() for key, value in row.items()} | {
-    "data.bursts": True
-}
+_RELEASED = ALL_RELEASED | {"data.bursts": True}
 _LOGGED: dict[str, dict[str, Any]] = {
     "nextqa": {},
     "causalvid": {"model.boxes": "relative"},

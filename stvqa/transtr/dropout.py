@@ -28,7 +28,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     kept = torch.as_tensor(bits >= dropped).view(torch.uint8)  # which converts faster than bool
     return input * kept.to(input.dtype).div_(1 - p)
 
-
+# %% ../../nbs/transtr/dropout.ipynb #1bfd3883
 def attention(
     query: Tensor,
     key: Tensor,
