@@ -85,8 +85,11 @@ website:
           - data/tables.ipynb
           - data/answers.ipynb
           - data/annotations.ipynb
+          - data/spans.ipynb
           - data/names.ipynb
           - data/video.ipynb
+          - data/pretrained.ipynb
+          - data/objects.ipynb
           - data/encoders.ipynb
           - data/extraction.ipynb
           - data/journal.ipynb

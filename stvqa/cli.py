@@ -81,13 +81,18 @@ def _pairs(items: list[str] | None) -> dict[str, str]:
 def extract(
     videos: Annotated[list[Path], Argument(help="Video files, or folders of them.")],
     out: Annotated[Path, Option(help="The feature store. The same command again resumes.")],
-    frames: int = 16,
-    objects: Annotated[int, Option(help="In each frame; 0 for none.")] = 20,
+    frames: Annotated[
+        int | None, Option(help="Of each video. [default: the store's, or 16]")
+    ] = None,
+    objects: Annotated[
+        int | None, Option(help="In each frame; 0 for none. [default: the store's, or 20]")
+    ] = None,
     frame_encoder: Annotated[
-        str | None, Option(help="A Hugging Face name. [default: ViT-L]")
+        str | None, Option(help="A Hugging Face name. [default: the store's, or SigLIP2]")
     ] = None,
     object_encoder: Annotated[
-        str | None, Option(help="A Hugging Face name. [default: DETR]")
+        str | None,
+        Option(help="windows, or a detector's name. [default: windows for a SigLIP, else DETR]"),
     ] = None,
     names: Annotated[
         Path | None, Option(help="Lines of file stem and id, as MSVD's mapping.")
@@ -100,9 +105,8 @@ def extract(
 ) -> None:
     """Encode the frames and objects of videos into a feature store."""
     from stvqa.data import extraction
-    from stvqa.data.encoders import FRAME_ENCODER, OBJECT_ENCODER
 
-    encoders = frame_encoder or FRAME_ENCODER, object_encoder or OBJECT_ENCODER
+    encoders = frame_encoder, object_encoder
     summary = _report(
         lambda: asdict(
             extraction.extract(videos, out, frames, objects, *encoders, device, shard, names)

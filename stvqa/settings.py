@@ -15,7 +15,7 @@ import stvqa
 from .errors import InputError
 
 # %% ../nbs/settings.ipynb #2fb2dabe
-SCALES = ("smoke", "laptop", "paper")
+SCALES = ("smoke", "laptop", "footage", "paper")
 DEVICES = ("auto", "cpu", "cuda")
 
 

@@ -11,11 +11,12 @@ import torch
 
 from stvqa.data import journal
 from stvqa.data.clips import write_clip, write_tiny_encoders
-from stvqa.data.encoders import Encoders, fold_norms, load_pretrained
+from stvqa.data.encoders import Encoders
 from stvqa.data.examples import FeatureInfo
 from stvqa.data.extraction import extract, extract_video
 from stvqa.data.features import open_features
 from stvqa.data.journal import Recipe, open_journal
+from stvqa.data.pretrained import fold_norms, load_pretrained
 from stvqa.data.video import sample_frames
 from stvqa.errors import InputError
 

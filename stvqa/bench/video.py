@@ -18,9 +18,9 @@ import torch
 
 from .timing import Row, Size, measure
 from ..data.clips import write_clip, write_encoders, write_tiny_encoders
-from ..data.encoders import load_pretrained
 from ..data.extraction import extract
 from ..data.features import open_features
+from ..data.pretrained import load_pretrained
 from ..data.video import Image, sample_frames
 from ..devices import pick_device
 

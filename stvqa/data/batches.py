@@ -59,7 +59,7 @@ class VideoFeed:
         return {
             name: self._send(array).to(dtypes.get(name, torch.float32))
             for name, array in arrays.items()
-            if name != "times"
+            if name not in ("times", "labels")
         }
 
     def _send(self, array: NDArray[Any]) -> Tensor:

@@ -39,6 +39,7 @@ class VideoFeatures(NamedTuple):
     object_mask: NDArray[np.bool_]  # (B, T, N)
     times: NDArray[np.float32]  # (B, T) seconds; NaN where the file does not say
     sizes: NDArray[np.float32]  # (B, 2) width and height in pixels
+    labels: NDArray[np.bytes_] | None = None  # (B, T, N) a detector's class names, in UTF-8
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,10 @@ class OneVideo:
     features: VideoFeatures
 
     def read(self, videos: Sequence[str]) -> VideoFeatures:
-        return VideoFeatures._make(array.repeat(len(videos), axis=0) for array in self.features)
+        rows = [0] * len(videos)
+        return VideoFeatures._make(
+            None if array is None else array[rows] for array in self.features
+        )
 
 # %% ../../nbs/data/examples.ipynb #3a3443c1
 MAX_FRAMES = 1024

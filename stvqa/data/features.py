@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .examples import FeatureInfo, VideoFeatures
 from .layouts import Source, open_source
 from .names import VideoIndex
-from .store import check_counts, check_finite, from_arrays
+from .store import LABEL, check_counts, check_finite, from_arrays
 from ..errors import InputError, listing
 
 # %% ../../nbs/data/features.ipynb #7fc23d0a
@@ -44,7 +44,10 @@ class _Joined:
             if kind not in source.shapes:
                 held = "objects" if kind == "frames" else "frames (it has no `bbox`)"
                 raise InputError(f"{source.path} was given for {kind}, but it holds {held}.")
-            if (source.shapes, source.encoders) != (self.first.shapes, self.first.encoders):
+            if (source.shapes[kind], source.encoders) != (
+                self.first.shapes[kind],
+                self.first.encoders,
+            ) or (source.shapes.get("objects") != self.first.shapes.get("objects")):
                 raise InputError(
                     f"{source.path} and {self.first.path} differ in shape or encoder: "
                     f"{source.shapes[kind]} {source.encoders} against "
@@ -61,7 +64,7 @@ class _Joined:
         self.dtype = np.float16 if all(kind in source.halves for source in sources) else np.float32
 
     def read(
-        self, field: str, ids: Sequence[str], dtype: type, keep: NDArray[np.intp] | None = None
+        self, field: str, ids: Sequence[str], dtype: Any, keep: NDArray[np.intp] | None = None
     ) -> NDArray[Any]:
         """One field of the videos `ids`, at the steps `keep` if it has a time axis."""
         shape = self.first.shapes[field]
@@ -134,6 +137,8 @@ class FileFeatures:
             ids, steps = [objects.index.find(video) or video for video in ids], self._object_steps
             arrays["objects"] = objects.read("objects", ids, objects.dtype, steps)
             boxes = arrays["boxes"] = objects.read("boxes", ids, np.float32, steps)
+            if all("labels" in source.shapes for source in objects.sources):
+                arrays["labels"] = objects.read("labels", ids, LABEL, steps)
             if objects.first.ours:
                 arrays["object_mask"] = objects.read("object_mask", ids, np.bool_, steps)
             else:

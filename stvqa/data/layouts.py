@@ -84,7 +84,8 @@ class Hdf5Source(Source):
                 f"{path} has format version {version}, and this stvqa reads up to "
                 f"{STORE_VERSION}. Upgrade stvqa."
             )
-        self.arrays = {f: file[f] for f in VideoFeatures._fields} if self.ours else self._public()
+        fields = [name for name in VideoFeatures._fields if name != "labels" or name in file]
+        self.arrays = {name: file[name] for name in fields} if self.ours else self._public()
         self.shapes = {field: array.shape[1:] for field, array in self.arrays.items()}
         self.halves = tuple(f for f, array in self.arrays.items() if array.dtype == np.float16)
         if self.ours:
