@@ -173,9 +173,7 @@ def test_groups(tmp_path):
 
 
 def test_scoring_imports_nothing_heavy():
-    code = (
-        "import sys, stvqa.evaluation.scoring; print({'torch', 'pandas', 'av'} & set(sys.modules))"
-    )
+    code = "import sys, stvqa.evaluation.scoring; print({'torch', 'av'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['SOURCES', 'DATASETS', 'COLUMN_ALIASES', 'NEXT_TYPES', 'CAUSAL_TYPES', 'check_dataset', 'causal_type',
-           'find_annotations', 'read_annotations']
+           'find_annotations', 'read_annotations', 'read_questions']
 
 # %% ../../nbs/data/annotations.ipynb #61b3ca70
 import re
@@ -12,6 +12,8 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+
+import pandas as pd
 
 from .answers import read_answers, read_options
 from .examples import Example
@@ -174,6 +176,15 @@ def read_annotations(
         question = row.text("question", required=True)
         examples.append(Example(key, video, question, among, answer, kind, _size(row, dataset)))
     return examples
+
+
+def read_questions(
+    path: Path | str, dataset: str = "custom", split: str | None = None
+) -> tuple[list[Example], pd.DataFrame]:
+    """The examples in a file, and the file's own row for each, as text."""
+    rows = _rows(Path(path), dataset, split)
+    frame = pd.DataFrame([row.cells for row in rows]).fillna("").astype(str)
+    return read_annotations(path, dataset, split), frame
 
 
 def _rows(path: Path, dataset: str, split: str | None) -> list[Row]:
