@@ -106,5 +106,5 @@ class Encoders:
         arrays = {
             name: np.concatenate([part[name] for part in parts])[None, repeats] for name in parts[0]
         }
-        _, height, width, _ = pixels.shape
-        return from_arrays(**arrays, times=sampled.times[None], sizes=np.array([[width, height]]))
+
+        return from_arrays(**arrays, times=sampled.times[None], sizes=np.array([sampled.size]))

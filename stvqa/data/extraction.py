@@ -6,7 +6,6 @@
 __all__ = ['FRAMES', 'OBJECTS', 'Summary', 'extract', 'extract_video']
 
 # %% ../../nbs/data/extraction.ipynb #b9271f7f
-import hashlib
 import os
 import time
 from collections import deque
@@ -23,12 +22,14 @@ from tqdm import tqdm
 from .encoders import Encoders, choose_encoders
 from .examples import FeatureInfo, VideoFeatures
 from .journal import Entry, Journal, Recipe, open_journal, stored_recipe
-from .names import find_videos, plain_name
+from .names import find_videos, fingerprint, plain_name
 from .objects import ObjectExtractor
+from .spans import parse_span
 from .store import check_counts, check_finite
 from .video import SampledFrames, sample_frames
 from ..devices import pick_device
 from ..errors import InputError
+from ..storage import WriteError, writing
 
 # %% ../../nbs/data/extraction.ipynb #5976461f
 @dataclass
@@ -48,13 +49,7 @@ def _shard(shard: tuple[int, int] | None) -> tuple[int, int]:
 
 
 def _entry(video: str, file: Path) -> Entry:
-    """The fingerprint covers the file's length and both of its ends."""
-    size = file.stat().st_size
-    with file.open("rb") as stream:
-        head = stream.read(1 << 16)
-        stream.seek(max(0, size - (1 << 16)))
-        digest = hashlib.blake2b(head + stream.read(), digest_size=8).hexdigest()
-    return Entry(video, plain_name(file), f"{size}-{digest}")
+    return Entry(video, plain_name(file), fingerprint(file))
 
 
 def _pending(
@@ -79,10 +74,12 @@ def _pending(
     return pending
 
 # %% ../../nbs/data/extraction.ipynb #2b7b0019
-def _sampled_ahead(files: Sequence[Path], count: int) -> Iterator[Future[SampledFrames]]:
+def _sampled_ahead(
+    files: Sequence[Path], count: int, short_side: int
+) -> Iterator[Future[SampledFrames]]:
     threads = min(8, os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
-        jobs = (pool.submit(sample_frames, file, count) for file in files)
+        jobs = (pool.submit(sample_frames, file, count, short_side) for file in files)
         queue = deque(islice(jobs, threads))
         while queue:
             queue.extend(islice(jobs, 1))
@@ -98,7 +95,7 @@ def _encode_all(
 ) -> None:
     unsaved: dict[Entry, VideoFeatures] = {}
     saved_at = time.monotonic()
-    jobs = _sampled_ahead([file for _, file in pending], journal.recipe.frames)
+    jobs = _sampled_ahead([file for _, file in pending], journal.recipe.frames, encoders.short_side)
     try:
         for (entry, file), job in zip(tqdm(pending, unit="video", disable=None), jobs, strict=True):
             try:
@@ -168,15 +165,12 @@ def extract(
     named = object_encoder is None or isinstance(object_encoder, str)
     extractor = recipe.object_encoder if named else object_encoder
     try:
-        with open_journal(out, recipe, (index, count)) as journal:
+        with writing(out), open_journal(out, recipe, (index, count)) as journal:
             if pending := _pending(list(files.items())[index::count], journal, summary):
                 encoders = Encoders(recipe.frame_encoder, extractor or "", recipe.objects, device)
                 _encode_all(pending, encoders, journal, summary, save_seconds)
-    except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise InputError(
-            f"{out} cannot be written: {reason}. What was saved is kept; run this again to resume."
-        ) from None
+    except WriteError as error:
+        raise WriteError(f"{error} What was saved is kept; run this again to resume.") from None
     return summary
 
 # %% ../../nbs/data/extraction.ipynb #32e603af
@@ -192,10 +186,10 @@ def extract_video(
             "These features do not name their encoders, so a new video cannot be encoded alike. "
             "Train on a store from `stvqa extract`."
         )
-    sampled = sample_frames(path, info.frames)
-    features = _last_encoders(info.frame_encoder, info.object_encoder, info.objects, device)(
-        sampled
-    )
+    encoders = _last_encoders(info.frame_encoder, info.object_encoder, info.objects, device)
+    file, start, end = parse_span(str(path))
+    sampled = sample_frames(file, info.frames, encoders.short_side, start, end)
+    features = encoders(sampled)
     widths = features.frames.shape[-1], features.objects.shape[-1]
     if widths != (expected := (info.frame_width, info.object_width)):
         raise InputError(f"{info.frame_encoder} now gives widths {widths}, not {expected}.")

@@ -6,8 +6,9 @@
 __all__ = ['Paths', 'kept_steps', 'box_fractions', 'FileFeatures', 'open_features']
 
 # %% ../../nbs/data/features.ipynb #af4564b6
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from numpy.typing import NDArray
 
 from .examples import FeatureInfo, VideoFeatures
 from .layouts import Source, open_source
-from .names import VideoIndex
+from .names import VideoIndex, fingerprint
+from .spans import parse_span
 from .store import LABEL, check_counts, check_finite, from_arrays
 from ..errors import InputError, listing
 
@@ -148,6 +150,27 @@ class FileFeatures:
                     size = size or ((stored[0], stored[1]) if min(stored) > 1 else None)
                     boxes[i], arrays["sizes"][i] = box_fractions(boxes[i], size)
         return from_arrays(**arrays)
+
+    def digest(self, videos: Iterable[str]) -> str:
+        """A checksum of all that a model reads of `videos`, wherever and however it is stored."""
+        total = hashlib.sha256()
+        for video in sorted(set(videos)):
+            for array in self.read([video])[:4]:
+                total.update(np.ascontiguousarray(array).data)
+        return total.hexdigest()
+
+    def path(self, video: str) -> Path | None:
+        """Where the file that `video` was extracted from is now, if it is known and unchanged."""
+        if (found := self.videos.find(video) or self.videos.find(parse_span(video).video)) is None:
+            return None
+        source, row = self._frames.rows[found]
+        parts = Path(source.texts("sources")[row]).parts
+        for base in source.path.absolute().parents:
+            for start in range(1, len(parts)):
+                file = base.joinpath(*parts[start:])
+                if file.is_file() and fingerprint(file) == source.texts("fingerprints")[row]:
+                    return file
+        return None
 
     def _sources(self) -> list[Source]:
         return self._frames.sources + (self._objects.sources if self._objects else [])

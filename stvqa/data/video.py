@@ -32,12 +32,15 @@ class SampledFrames:
 
     pixels: Image  # (T, H, W, 3)
     times: NDArray[np.float64]  # (T,) seconds
-    duration: float
+    duration: float  # of the whole video
+    size: tuple[int, int]  # the upright width and height before any scaling
 
 # %% ../../nbs/data/video.ipynb #e8192ffb
-def middle_frames(times: NDArray[np.float64], duration: float, count: int) -> NDArray[np.intp]:
+def middle_frames(
+    times: NDArray[np.float64], end: float, count: int, start: float = 0
+) -> NDArray[np.intp]:
     """The indices into sorted `times` of the frames shown in the middle of `count` clips."""
-    instants = (np.arange(count) + 0.5) * duration / count
+    instants = start + (np.arange(count) + 0.5) * (end - start) / count
     return np.searchsorted(times, instants + 1e-3) - 1  # Matroska rounds times to milliseconds
 
 # %% ../../nbs/data/video.ipynb #b2e0facd
@@ -119,7 +122,9 @@ def _scan(path: Path) -> _Index:
     return _Index(stamps, keys, shown, times, float(times[-1] + last), stamped)
 
 # %% ../../nbs/data/video.ipynb #c963dae7
-def _decode_needed(path: Path, index: _Index, chosen: NDArray[np.intp]) -> dict[int, av.VideoFrame]:
+def _decode_needed(
+    path: Path, index: _Index, chosen: NDArray[np.intp], convert: "_Converter"
+) -> dict[int, Image]:
     """The `chosen` frames by number, as far as they can be found by their stamps."""
     wanted = {int(index.stamps[index.shown[number]]): int(number) for number in chosen}
     needed = np.zeros(len(index.stamps) + 1, bool)
@@ -140,12 +145,14 @@ def _decode_needed(path: Path, index: _Index, chosen: NDArray[np.intp]) -> dict[
                 frames += decoder.decode(None)
                 decoder.flush_buffers()
             found.update(
-                {wanted[f.pts]: f for f in frames if f.pts is not None and f.pts in wanted}
+                {wanted[f.pts]: convert(f) for f in frames if f.pts is not None and f.pts in wanted}
             )
     return found
 
 # %% ../../nbs/data/video.ipynb #0938396d
-def _decode_all(path: Path, index: _Index, chosen: NDArray[np.intp]) -> dict[int, av.VideoFrame]:
+def _decode_all(
+    path: Path, index: _Index, chosen: NDArray[np.intp], convert: "_Converter"
+) -> dict[int, Image]:
     """The `chosen` frames by counting. If packets outnumber frames, count again to scale."""
     total = len(index.times)
     for _ in range(2):
@@ -155,7 +162,7 @@ def _decode_all(path: Path, index: _Index, chosen: NDArray[np.intp]) -> dict[int
             for packet in chain(islice(packets, index.keys[0], None), [None]):
                 for frame in stream.codec_context.decode(packet):
                     if total in wanted:
-                        kept[total] = frame
+                        kept[total] = convert(frame)
                     total += 1
         if len(kept) == len(wanted):
             return {int(number): kept[place] for number, place in zip(chosen, places, strict=True)}
@@ -172,7 +179,34 @@ def _upright(frame: av.VideoFrame, width: int, height: int) -> Image:
     return image[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
-def sample_frames(path: Path | str, count: int) -> SampledFrames:
+class _Converter:
+    def __init__(self, path: Path, short_side: int | None):
+        self.path = path
+        self.short_side = short_side
+        self.scaled: tuple[int, int] | None = None
+        self.size = (0, 0)
+
+    def __call__(self, frame: av.VideoFrame) -> Image:
+        if frame.is_corrupt:
+            raise InputError(f"{self.path} has damaged frames. Copy or download it again.")
+        if self.scaled is None:
+            _check_size(frame.width, frame.height, self.path)
+            shorter = min(frame.width, frame.height)
+            scale = min(1, (self.short_side or shorter) / shorter)
+            self.scaled = round(frame.width * scale), round(frame.height * scale)
+            self.size = frame.width, frame.height
+            if frame.rotation % 180:
+                self.size = frame.height, frame.width
+        return _upright(frame, *self.scaled)
+
+
+def sample_frames(
+    path: Path | str,
+    count: int,
+    short_side: int | None = None,
+    start: float | None = None,
+    end: float | None = None,
+) -> SampledFrames:
     """The middle frame of each of `count` equal clips. Only those frames are ever held."""
     path = Path(path)
     if not 1 <= count <= MAX_FRAMES:
@@ -182,15 +216,15 @@ def sample_frames(path: Path | str, count: int) -> SampledFrames:
             state = f"cut short at {size:,} bytes" if size else "empty"
             raise InputError(f"{path} is {state}. Copy or download it again.")
         index = _scan(path)
-        chosen = middle_frames(index.times, index.duration, count)
-        frames = _decode_needed(path, index, chosen) if index.stamped else {}
+        last = index.duration if end is None else min(end, index.duration)
+        if not 0 <= (start or 0) < last:
+            raise InputError(f"{path} lasts {index.duration:g} s, so it cannot start at {start}.")
+        chosen = middle_frames(index.times, last, count, start or 0)
+        convert = _Converter(path, short_side)
+        frames = _decode_needed(path, index, chosen, convert) if index.stamped else {}
         if len(frames) < len(set(chosen)):
-            frames = _decode_all(path, index, chosen)
-        if any(frame.is_corrupt for frame in frames.values()):
-            raise InputError(f"{path} has damaged frames. Copy or download it again.")
-        first = frames[chosen[0]]
-        _check_size(first.width, first.height, path)
-        pixels = np.stack([_upright(frames[i], first.width, first.height) for i in chosen])
+            frames = _decode_all(path, index, chosen, convert)
+        pixels = np.ascontiguousarray(np.stack([frames[i] for i in chosen]))
     except (av.FFmpegError, OSError) as error:
         raise InputError(f"{path} cannot be read as a video: {error.strerror}.") from None
-    return SampledFrames(np.ascontiguousarray(pixels), index.times[chosen], index.duration)
+    return SampledFrames(pixels, index.times[chosen], index.duration, convert.size)
