@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from stvqa.data import video
+from stvqa.data import pictures
 from stvqa.data.clips import write_clip
 from stvqa.data.video import sample_frames
 from stvqa.errors import InputError
@@ -192,7 +192,7 @@ def test_files_without_video_are_refused(tmp_path):
 def test_limits(open_gop, monkeypatch):
     with pytest.raises(InputError, match="limits"):
         sample_frames(open_gop[0], 1025)
-    monkeypatch.setattr(video, "MAX_PIXELS", 1000)
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="64x48"):
         sample_frames(open_gop[0], 1)
 
