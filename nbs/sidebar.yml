@@ -17,6 +17,8 @@ website:
           - guides/formats.ipynb
           - guides/differences.ipynb
           - guides/performance.ipynb
+          - asking.ipynb
+          - predicting.ipynb
           - api.ipynb
           - cli.ipynb
       - section: TranSTR
@@ -27,9 +29,16 @@ website:
           - transtr/reasoning.ipynb
           - transtr/decoder.ipynb
           - transtr/text.ipynb
+          - videoqa/text_encoders.ipynb
           - transtr/answerer.ipynb
           - transtr/model.ipynb
           - transtr/dropout.ipynb
+      - section: Our TranSTR recipe
+        contents:
+          - transtr/relevance.ipynb
+          - videoqa/text_scorer.ipynb
+          - videoqa/centring.ipynb
+          - videoqa/frozen_text.ipynb
       - section: SAMNet
         contents:
           - samnet/config.ipynb
@@ -74,6 +83,7 @@ website:
       - section: Comparison models
         contents:
           - baselines/blind.ipynb
+          - baselines/mean_pooled.ipynb
           - baselines/graphs.ipynb
           - baselines/mspan.ipynb
           - baselines/eigv.ipynb
@@ -111,6 +121,8 @@ website:
           - training/progress.ipynb
           - training/runs.ipynb
           - training/videoqa.ipynb
+          - training/shape.ipynb
+          - training/transfer.ipynb
           - training/answering.ipynb
           - training/cog.ipynb
       - section: Evaluation
@@ -124,7 +136,9 @@ website:
       - section: Views and reports
         contents:
           - report/explanation.ipynb
+          - report/frames.ipynb
           - report/filmstrip.ipynb
+          - report/answer_figure.ipynb
           - report/trace.ipynb
           - report/explorer.ipynb
           - report/tables.ipynb

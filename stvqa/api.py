@@ -8,18 +8,14 @@ __all__ = ['train', 'evaluate', 'ask', 'explain', 'explore']
 # %% ../nbs/api.ipynb #9154a5d1
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from .cog.detector import CogLong
-from .data.batches import tokenise
-from .data.examples import Example, Features, OneVideo
-from .data.names import VideoIndex, find_videos
+from .asking import VideoQA, stored_footage, videoqa_task
 from .devices import pick_device
 from .errors import InputError, listing
 from .evaluation.accuracy import grade
@@ -35,7 +31,6 @@ from .training.overrides import override
 from .training.presets import preset
 from .training.runs import Run, flatten, open_run
 from .training.task import Records
-from .training.videoqa import VideoQATask
 
 # %% ../nbs/api.ipynb #e6108a7b
 def train(
@@ -95,20 +90,13 @@ def _prediction_file(run: Run, data: str, changes: Mapping[str, Any] | None) -> 
     return run.folder / "predictions" / f"{data}.json"
 
 
-def _videoqa(run: Run) -> VideoQATask:
-    if not isinstance(run.task, VideoQATask):
-        raise InputError(
-            f"{run.folder} answers COG questions frame by frame, not questions about a video file. "
-            "See its reasoning with `stvqa explore`."
-        )
-    return run.task
-
-
 def _ground(
     run: Run, data: str, records: Records, true_spans: str | Path, scores: dict[str, Any]
 ) -> dict[str, tuple[float, float]]:
     """Make a span for each question that has a true one, and add their scores to `scores`."""
-    (examples, features), truth, spans = _videoqa(run).load(data), read_true_spans(true_spans), {}
+    examples, features = videoqa_task(run).load(data)
+    truth = read_true_spans(true_spans)
+    spans = {}
     for key in (key for key in truth if key in records):
         if "frames" not in records[key]:
             raise InputError(f"{run.folder} selects no frames, so it has no spans to score.")
@@ -131,24 +119,7 @@ def ask(
     device: str = "auto",
 ) -> Explanation:
     """Answer one question about a video file, or about a video id in the run's own data."""
-    opened = open_run(run)
-    task, pixels = _videoqa(opened), None
-    example = Example("the question", str(video), question.strip(), tuple(options))
-    if not example.question or len(options) == 1 or not all(map(str.strip, options)):
-        raise InputError("Give a question, and either no options or at least two, none empty.")
-    task.shape.check([example], task.shape.info, "your request")
-    tokenise([example], task.language, "alone")  # refuse long text before the slow part
-    if Path(video).is_file():
-        if isinstance(opened.config.data, CogLong):
-            raise InputError(f"{run} reads simulated features. Give a generated video's id: test0.")
-        from stvqa.data.extraction import extract_video  # only new videos need PyAV
-
-        sampled, encoded = extract_video(video, task.shape.info, device)
-        features: Features = OneVideo(task.shape.info, (example.video,), encoded)
-        pixels = [sampled.pixels]
-    else:
-        features = _holding(task, example.video)
-    return explain_examples(task, opened.model(pick_device(device)), [example], features, pixels)[0]
+    return VideoQA(run, device).ask(video, question, options)
 
 
 def explain(
@@ -160,7 +131,7 @@ def explain(
 ) -> list[Explanation]:
     """Explanations of the first `count` questions of a split or file.
 
-    Real frames are shown if `videos` names the folder that the features were extracted from.
+    `videos` names the folder of the videos, if they have moved since they were extracted.
     """
     return _explain(open_run(run), str(data), count, videos, device)
 
@@ -168,13 +139,11 @@ def explain(
 def _explain(
     opened: Run, data: str, count: int, videos: str | Path | None, device: str = "auto"
 ) -> list[Explanation]:
-    task, pixels = _videoqa(opened), None
+    task = videoqa_task(opened)
     examples, features = task.load(data)
-    if videos:
-        pixels = _footage(videos, examples[:count], features)
-    return explain_examples(
-        task, opened.model(pick_device(device)), examples[:count], features, pixels
-    )
+    examples = examples[:count]
+    footage = stored_footage(features, [example.video for example in examples], videos)
+    return explain_examples(task, opened.model(pick_device(device)), examples, features, footage)
 
 # %% ../nbs/api.ipynb #0ee98c5e
 def explore(
@@ -189,24 +158,3 @@ def explore(
         families[example.family].append(example)
     mixed, model = filter(None, chain(*zip_longest(*families.values()))), opened.model()
     return Explorer([trace_slide(watch(each, model), each.family) for each in islice(mixed, count)])
-
-# %% ../nbs/api.ipynb #44baed3c
-def _holding(task: VideoQATask, video: str) -> Features:
-    for split in ("test", "val", "train"):
-        with suppress(InputError):
-            if video in (features := task.load(split)[1]).videos:
-                return features
-    raise InputError(f"{video} is neither a file nor a video in the run's data. Check its name.")
-
-
-def _footage(folder: str | Path, examples: Sequence[Example], features: Any) -> Iterator[Any]:
-    from stvqa.data.video import sample_frames
-
-    files = find_videos([folder])
-    index = VideoIndex(list(files))
-    origins = getattr(features.videos, "sources", {})  # ids may differ from file names
-    for example in examples:
-        origin = origins.get(features.videos.find(example.video), "") if origins else ""
-        if not (name := index.find(example.video) or index.find(origin)):
-            raise InputError(f"{folder} has no video {example.video}. Give the extracted folder.")
-        yield sample_frames(files[name], features.info.frames).pixels

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['app', 'cog', 'Json', 'RunName', 'Changes', 'Device', 'Data', 'TrueSpans', 'extract', 'train', 'presets', 'evaluate',
-           'score', 'ask', 'explore', 'generate', 'check', 'render', 'demo', 'reproduce', 'bench', 'main']
+           'score', 'ask', 'predict', 'explore', 'generate', 'check', 'render', 'demo', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/cli.ipynb #c3e56888
 import atexit
@@ -183,36 +183,78 @@ def score(
 def _answer_lines(answer: dict[str, Any]) -> Iterator[str]:
     yield answer["answer"]
     yield from (f"  {share:6.1%}  {label}" for label, share in answer["probabilities"].items())
+    if answer["frames"] and answer["frames_alike"]:
+        yield "All frames score alike. It read these:"
     for frame in answer["frames"]:
         when = "" if frame["time"] is None else f" at {frame['time']:.2f} s"
-        objects = ", ".join(str(each["object"]) for each in frame["objects"]) or "none"
-        yield f"frame {frame['frame']}{when}: score {frame['score']:.2f}, objects {objects}"
+        shown = [each for each in frame["objects"] if each["stands_out"]]
+        names = ", ".join(each["label"] or f"object {each['object']}" for each in shown)
+        yield f"frame {frame['frame']}{when}: score {frame['score']:.2f}  {names}".rstrip()
 
 
 @app.command()
 def ask(
-    run: RunName,
-    video: Annotated[str, Argument(help="A video file, or an id in the run's data.")],
-    question: str,
+    arguments: Annotated[
+        list[str],
+        Argument(
+            metavar="[RUN] VIDEO QUESTION",
+            help="A run folder or shipped checkpoint [default: transtr-msrvtt]; a video file, "
+            "or an id in the run's data; and the question, in quotes.",
+        ),
+    ],
     option: Annotated[list[str] | None, Option(help="A candidate answer; repeat it.")] = None,
     figure: Annotated[Path | None, Option(help="Draw the kept frames and boxes.")] = None,
+    start: Annotated[float | None, Option(help="Leave out the video before this second.")] = None,
+    end: Annotated[float | None, Option(help="Leave it out after this one.")] = None,
+    frames: Annotated[int | None, Option(help="To sample. [default: as in training]")] = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Answer one question, with the frames and objects behind the answer."""
-    if figure and figure.suffix.lower() not in (".png", ".pdf", ".svg", ".jpg", ".jpeg"):
-        raise InputError(f"{figure} must end in .png, .pdf, .svg or .jpg.")
-    from stvqa import api
-    from stvqa.storage import replacing
+    if len(arguments) not in (2, 3) or (len(arguments) == 3 and Path(arguments[0]).is_file()):
+        raise InputError('Write: stvqa ask [RUN] VIDEO "QUESTION", with the question in quotes.')
+    *run, video, question = arguments
+    from stvqa.storage import check_output, replacing
+
+    if figure:
+        check_output(figure, (".png", ".pdf", ".svg", ".jpg", ".jpeg"), [video])
+    from stvqa.asking import SHIPPED, VideoQA
 
     def work() -> dict[str, Any]:
-        explanation = api.ask(run, video, question, option or (), device)
+        qa = VideoQA(run[0] if run else SHIPPED, device)
+        explanation = qa.ask(video, question, option or (), start, end, frames)
         if figure:
             with replacing(figure) as scratch:
-                explanation.figure().savefig(scratch)
+                explanation.figure().savefig(scratch, format=figure.suffix[1:].lower())
         return explanation.as_dict()
 
     _report(work, as_json, _answer_lines)
+
+
+@app.command()
+def predict(
+    run: RunName,
+    questions: Annotated[Path, Argument(help="A table with the columns video and question.")],
+    out: Annotated[Path, Option(help="A .csv, .tsv, .jsonl, .parquet or .xlsx file.")],
+    videos: Annotated[Path | None, Option(help="The folder of the videos.")] = None,
+    features: Annotated[Path | None, Option(help="A store. [default: the run's own]")] = None,
+    skip_missing: Annotated[
+        bool, Option("--skip-missing", help="Leave rows blank whose video is not found.")
+    ] = False,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Answer a table of questions, encoding the videos that have no features yet."""
+    from stvqa import predicting
+
+    summary = _report(
+        lambda: predicting.predict(run, questions, out, videos, features, skip_missing, device),
+        as_json,
+    )
+    if summary["failed"]:
+        raise InputError(
+            "\n  ".join(["These videos have no answers:", *summary["failed"].values()])
+        )
 
 
 @app.command()

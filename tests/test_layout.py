@@ -11,13 +11,14 @@ ROOT = Path(stvqa.__file__).parent
 LAYERS = [
     "errors settings storage devices",
     "data",
-    "cog",
+    "cog videoqa",
     "transtr samnet",
     "baselines",
     "evaluation",
     "training",
     "report",
-    "api",
+    "asking",
+    "api predicting",
     "bench reproduce",
     "cli __main__",
 ]

@@ -8,7 +8,8 @@ from safetensors.torch import load_model, save_model
 
 from stvqa.bench.transtr import write_text_encoder
 from stvqa.data.packing import pack
-from stvqa.transtr.text import Pretrained, PretrainedEncoder, TextConfig, packable
+from stvqa.transtr.text import Pretrained, TextConfig
+from stvqa.videoqa.text_encoders import PretrainedEncoder, packable
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELATIVE = {

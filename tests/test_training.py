@@ -195,11 +195,12 @@ def test_open_ended_answers_outside_the_vocabulary_count_as_wrong(own_data, tmp_
         Path(own_data["folder"], f"{split}.csv").write_text(
             "\n".join(["video,question,answer", *rows])
         )
-    train("custom", tmp_path / "run", own_data)
-    scores = evaluate(tmp_path / "run")
-    assert (scores["accuracy"], scores["count"]) == (50, 2)
+    for name in ("custom", "custom-paper"):
+        train(name, tmp_path / name, own_data)
+        scores = evaluate(tmp_path / name)
+        assert (scores["accuracy"], scores["count"]) == (50, 2)
     with pytest.raises(InputError, match="open-ended"):
-        ask(tmp_path / "run", "v0", "what is it", ["cat", "dog"])
+        ask(tmp_path / "custom-paper", "v0", "what is it", ["cat", "dog"])
 
 
 def test_an_unlabelled_file_gets_predictions_and_no_score(own_data, tmp_path):

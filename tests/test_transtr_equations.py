@@ -140,7 +140,7 @@ def test_the_whole_backbone_with_repeated_picks():
     model = randomised(TranSTR(config, FeatureInfo(6, 3, 4, 5)))
     frames, objects, boxes, q = randn(6, 3), randn(6, 4, 5), randn(6, 4, 4), randn(4, D)
     video = Video(frames[None], objects[None], boxes[None], ones(1, 6, 4), randn(1, 2))
-    memory, weights, rationale, _ = model(video, q[None], ones(1, 4))
+    memory, weights, rationale, *_ = model(video, q[None], ones(1, 4))
 
     f = model.frame_projection(frames)
     f, kept = equations_1_to_3(model.temporal.block, f, q, 7, positions(6))

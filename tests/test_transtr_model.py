@@ -40,7 +40,7 @@ class Random:
         self.all = from_arrays(*arrays)
 
     def read(self, videos):
-        return VideoFeatures(*(array[list(map(int, videos))] for array in self.all))
+        return VideoFeatures(*(array[list(map(int, videos))] for array in self.all[:6]))
 
 
 class Setup:
@@ -73,7 +73,9 @@ def test_padding_and_batch_mates_change_no_answer(variant, kind):
         torch.testing.assert_close(together.logits[row, : alone.logits.shape[1]], alone.logits[0])
         assert together.logits[row, alone.logits.shape[1] :].isneginf().all()
         for ours, theirs in zip(together.rationale, alone.rationale, strict=True):
-            torch.testing.assert_close(ours[row], theirs[0])
+            torch.testing.assert_close(
+                ours[row][..., : theirs.shape[-1]], theirs[0]
+            )  # less padding
 
 
 @pytest.mark.parametrize("variant", DETERMINISTIC)
@@ -129,7 +131,7 @@ def test_gradients_reach_the_selectors_through_the_choice_itself(method, grain):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_rationale_keeps_to_its_budget_and_to_real_objects(variant):
     setup = Setup(VARIANTS[variant])
-    config, (frames, _, objects, _) = setup.task.config.model, setup(EXAMPLES).rationale
+    config, (frames, _, objects, *_) = setup.task.config.model, setup(EXAMPLES).rationale
     assert frames.sum(1).min() >= 1 and frames.sum(1).max() <= (config.k_frames or 6)
     assert objects.sum(2).max() <= (config.k_objects or 4)
     allowed = torch.from_numpy(setup.features.all.object_mask) & frames.bool()[..., None]

@@ -129,4 +129,4 @@ class ImageModel:
         """`pixels` in as many frames at a time as suit the device."""
         room = 50_000_000 if self.device.type == "cuda" else 700_000  # a CPU's cache is small
         size = room // self.prepare(pixels[:1]).numel()
-        return pixels.split(min(32, max(1, size)))
+        return tuple(pixels.split(min(32, max(1, size))))

@@ -16,7 +16,8 @@ from PIL import Image
 
 from ..errors import InputError
 from .explanation import Explanation
-from .filmstrip import STRONGEST, bars_html, picture, row_html
+from .filmstrip import bars_html, picture, row_html
+from .frames import STRONGEST
 from .trace import Watched
 from ..samnet.cell import GATES
 from ..samnet.controller import TIME_CLASSES

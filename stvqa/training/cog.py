@@ -39,6 +39,7 @@ from ..cog.vocabulary import ANSWERS
 from ..errors import InputError
 from ..samnet.config import PAPER, RECIPE, RELEASED, SAMNetConfig
 from ..samnet.guidance import Guidance, GuidedSAMNet, targets
+from .runs import load_weights
 from .task import Batch, Records, Shard, Training, shuffled
 
 # %% ../../nbs/training/cog.ipynb #a8ab080d
@@ -155,6 +156,9 @@ class CogTask:
         if isinstance(model, SAMNetConfig):
             return GuidedSAMNet(model)
         return GuidedCogModel(model) if self.config.guidance else CogModel(model)
+
+    def start_from(self, model: nn.Module, run: Path) -> None:
+        load_weights(model, run)
 
     def prepare(self, device: torch.device) -> tuple[int, str]:
         self.validation, self.pool, digest = self.load("val"), self.load("train"), hashlib.sha256()

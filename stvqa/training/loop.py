@@ -28,7 +28,7 @@ from ..devices import autocast, pick_device
 from ..errors import InputError
 from ..storage import exclusive, write_json
 from .progress import Recorder
-from .runs import check_folder, claim_folder, find_run, load_weights
+from .runs import check_folder, claim_folder, find_run
 from .step import Step, schedule
 from .task import Batch, Config, Records, Shard, Task
 
@@ -79,7 +79,7 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
         torch.manual_seed(recipe.seed)
         model = task.build_model()
         if recipe.start_from and not started:
-            load_weights(model, find_run(recipe.start_from))
+            task.start_from(model, find_run(recipe.start_from))
         workers.gather(None)
         if workers.first:
             claim_folder(folder, config, fingerprint, workers.device)
@@ -89,9 +89,9 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
 
         step = Step(model.to(workers.device), task.loss, recipe, workers.team)
         recorder = Recorder(folder, step, writes=workers.first)
-        epoch = math.ceil(size / recipe.batch)
-        steps = recipe.steps or recipe.epochs * epoch
-        _train(task, recorder, workers, steps, recipe.validate_every or epoch, deadline, progress)
+        steps, every = recipe.plan(size)
+        task.batch(0, workers.shard)  # the first may encode frozen text, here on every core
+        _train(task, recorder, workers, steps, every, deadline, progress)
         return _summarise(task, recorder, workers, steps)
 
 # %% ../../nbs/training/loop.ipynb #a9fcb9ff

@@ -21,6 +21,8 @@ from .attention import Attention, Block, Sizes
 from .decoder import ChoiceDecoder, OpenDecoder, read_out
 from .dropout import QuickDropout
 from .reasoning import Aggregator, weighted_mean
+from ..videoqa.centring import Centre
+from ..videoqa.text_scorer import TextScorer
 
 # %% ../../nbs/transtr/answerer.ipynb #e2c42224
 class Video(NamedTuple):
@@ -40,6 +42,8 @@ class Rationale(NamedTuple):
     frame_scores: Tensor  # (B, T)
     objects: Tensor  # (B, T, N)
     object_scores: Tensor  # (B, T, N); zero outside the kept frames
+    frame_words: Tensor | None = None  # (B, T, L) how strongly each word drew each frame
+    object_words: Tensor | None = None  # (B, T, N, L)
 
 
 class Evidence(NamedTuple):
@@ -49,6 +53,7 @@ class Evidence(NamedTuple):
     weights: Tensor  # (B, S) for attention over them
     rationale: Rationale | None = None
     penalty: Tensor | None = None  # (B,) any further loss of the backbone's own
+    features: Tensor | None = None  # (B, frame width) what it looked at, as a frame feature
 
 
 class Answer(NamedTuple):
@@ -72,6 +77,10 @@ class AnswererConfig:
     open_query: Literal["learned", "question"] = "learned"  # for open-ended questions
     project: bool = True  # False takes text and frame features as they are
     aligned: bool = False  # words and features share one space from the start
+    scoring: Literal["head", "text"] = "head"  # "text" scores any answer by its frozen vectors
+    similarity: bool = True  # with "text" and SigLIP features, add the video's cosine with it
+    centre: bool = False  # subtract the training mean from normalised features
+    feature_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # before features are projected
 
     def sizes(self) -> Sizes:
         """The sizes of this model's attention blocks."""
@@ -105,23 +114,36 @@ class AnswererConfig:
 
 # %% ../../nbs/transtr/answerer.ipynb #19876f20
 class Answerer(nn.Module):
-    """Multi-choice, or open-ended over a vocabulary of `answers`."""
+    """Multi-choice, or open-ended over a vocabulary of `answers`; with a `scorer`, both."""
 
     def __init__(
-        self, config: AnswererConfig, text: Any, info: FeatureInfo, answers: int | None = None
+        self,
+        config: AnswererConfig,
+        text: Any,
+        info: FeatureInfo,
+        answers: int | None = None,
+        scorer: TextScorer | None = None,
     ) -> None:
         super().__init__()
-        self.text, self.open_ended = text, answers is not None
+        self.text = text
         self.quick_dropout = False
         self.word_projection = config.projection(text.width, "text encoder's vectors")
+        widths = {"frames": info.frame_width, "objects": info.object_width} if config.centre else {}
+        self.centres = nn.ModuleDict(
+            {name: Centre(width, width**0.5) for name, width in widths.items() if width}
+        )
         self.backbone = config.backbone(info)
-        self.head: nn.Module
-        if not config.decoder:
+        self.scorer = scorer
+        self.head: nn.Module | None
+        learned = config.open_query == "learned"
+        if scorer is not None:
+            self.head = OpenDecoder(config.sizes(), None, learned) if config.decoder else None
+        elif not config.decoder:
             self.head = nn.Linear(config.width, answers or 1)
         elif answers is None:
             self.head = ChoiceDecoder(config.sizes())
         else:
-            self.head = OpenDecoder(config.sizes(), answers, config.open_query == "learned")
+            self.head = OpenDecoder(config.sizes(), answers, learned)
         if config.aligned:
             with torch.no_grad():
                 config.align(self)
@@ -131,28 +153,37 @@ class Answerer(nn.Module):
             return self._answer(batch)
 
     def _answer(self, batch: dict[str, Tensor]) -> Answer:
-        text = self.text(batch["tokens"], batch["positions"], batch["segments"])
+        text = batch.get("text")  # frozen text comes encoded
+        if text is None:
+            text = self.text(batch["tokens"], batch["positions"], batch["segments"])
         text = self.word_projection(text).flatten(0, 1)
-        words, word_mask = nn.functional.embedding(batch["question"], text), batch["question_mask"]
-        video = Video(*(batch[name] for name in Video._fields))
+        words = nn.functional.embedding(batch["question"], text)
+        word_mask = batch["question_mask"]
+        centred = {name: centre(batch[name]) for name, centre in self.centres.items()}
+        video = Video(*(centred.get(name, batch[name]) for name in Video._fields))
         passes = len(words) // len(video.frames)  # without the decoder, one for each option
         if passes > 1 and not getattr(self.backbone, "shares_video", False):
             video = Video(*(x.repeat_interleave(passes, dim=0) for x in video))
-        memory, weights, rationale, penalty = self.backbone(video, words, word_mask)
+        memory, weights, rationale, penalty, features = self.backbone(video, words, word_mask)
 
-        if isinstance(self.head, nn.Linear):
+        if self.head is None:
+            output = weighted_mean(memory, weights)
+        elif isinstance(self.head, nn.Linear):
             pooled = weighted_mean(memory, weights)
-            logits = read_out(self.head, pooled).view(len(words) // passes, -1)
-        elif self.open_ended:
-            logits = self.head(weighted_mean(words, word_mask), memory, weights)
+            output = read_out(self.head, pooled).view(len(words) // passes, -1)
+        elif isinstance(self.head, OpenDecoder):
+            output = self.head(weighted_mean(words, word_mask), memory, weights)
         else:
             options = nn.functional.embedding(batch["options"], text)
-            logits = self.head(options, batch["option_mask"], memory, weights)
-        if not self.open_ended:
+            output = self.head(options, batch["option_mask"], memory, weights)
+        logits = output
+        if self.scorer is not None:
+            logits = self.scorer(output, features, batch.get("option_vectors"))
+        if batch["option_mask"].shape[1]:
             logits = logits.masked_fill(~batch["option_mask"], -torch.inf)
         if passes > 1:  # report the pass of the winning option
             won = logits.argmax(1) + passes * torch.arange(len(logits), device=logits.device)
-            rationale = rationale and Rationale(*(x[won] for x in rationale))
+            rationale = rationale and Rationale._make(x if x is None else x[won] for x in rationale)
             penalty = None if penalty is None else penalty.view(-1, passes).mean(1)
         return Answer(logits, rationale, penalty)
 
@@ -161,7 +192,7 @@ class Answerer(nn.Module):
         """Start the open-ended classifier as a comparison with the text of each answer."""
         text = self.text(*map(torch.from_numpy, answers[:3])).flatten(0, 1)
         vectors = self.word_projection(text[answers.starts.tolist()])
-        linear = self.head if isinstance(self.head, nn.Linear) else self.head.linear
+        linear = self.head.linear if isinstance(self.head, OpenDecoder) else self.head
         assert isinstance(linear, nn.Linear)
         linear.weight.copy_(vectors / vectors.shape[1] ** 0.5)
         linear.bias.zero_()

@@ -33,15 +33,19 @@ def read_out(linear: nn.Linear, decoded: Tensor) -> Tensor:
 
 # %% ../../nbs/transtr/decoder.ipynb #bafc767d
 class OpenDecoder(nn.Module):
-    """Logits (B, answers). `question` (B, D) is the query unless that is learned."""
+    """Logits (B, answers). `question` (B, D) is the query unless that is learned.
 
-    def __init__(self, sizes: Sizes, answers: int, learned: bool = True) -> None:
+    With `answers` of None it returns the decoded query (B, D), for a `TextScorer`.
+    """
+
+    def __init__(self, sizes: Sizes, answers: int | None, learned: bool = True) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.randn(sizes.width)) if learned else None
         self.block = Block(sizes, inner=True, cross=True, full=True)
-        self.linear = nn.Linear(sizes.width, answers)
+        self.linear = None if answers is None else nn.Linear(sizes.width, answers)
 
     def forward(self, question: Tensor, memory: Tensor, weights: Tensor) -> Tensor:
         query = question if self.query is None else self.query.expand_as(question)
         decoded, _ = self.block(query[:, None], None, memory, weights)
-        return read_out(self.linear, decoded[:, 0])  # Eq. 8
+        result: Tensor = decoded[:, 0]
+        return result if self.linear is None else read_out(self.linear, result)  # Eq. 8

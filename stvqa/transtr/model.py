@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from ..data.examples import FeatureInfo
+from ..data.objects import POOLED, WINDOWS
 from .answerer import AnswererConfig, Evidence, Rationale, Video
 from .attention import Sizes, sine_positions
 from .rationalization import Rationalizer, Selection, Selector
-from .reasoning import Aggregation, Aggregator, Fusion
+from .reasoning import Aggregation, Aggregator, Fusion, weighted_mean
+from .relevance import Ranker, matching_loss
 
 # %% ../../nbs/transtr/model.ipynb #bbf33bbf
 @dataclass(frozen=True)
@@ -31,6 +33,14 @@ class TranSTRConfig(AnswererConfig):
     aggregation: Aggregation = "frame"  # for Eq. 4: "frame", "video" or "mean"
     blocks: Literal["residual", "layers"] = "residual"  # for Eq. 1, 2 and 4
     boxes: Literal["relative", "pixels"] = "relative"
+    score: Literal["pairs", "tokens"] = "pairs"  # Eq. 1-3, or one score for each frame and object
+    matching: NonNegativeFloat = 0.0  # with "tokens", the weight of the matching loss
+
+    def selection(self, k: int | None) -> nn.Module:
+        """The module that keeps `k` frames, or `k` objects of a frame."""
+        if self.score == "tokens":
+            return Ranker(self.width, k, self.selector)
+        return Rationalizer(self.sizes(), k, self.selector, self.blocks == "layers")
 
     def sizes(self) -> Sizes:
         return replace(super().sizes(), final_norm=self.blocks == "layers")
@@ -68,28 +78,50 @@ class TranSTR(nn.Module):
     def __init__(self, config: TranSTRConfig, info: FeatureInfo) -> None:
         super().__init__()
         sizes, full, self.has_objects = config.sizes(), config.blocks == "layers", info.objects > 0
+        self.matching = config.matching if config.score == "tokens" else 0.0
+        self.gives_features = config.scoring == "text" and config.similarity
+        self.objects_like_frames = info.object_encoder.startswith((WINDOWS, POOLED))
+        self.drop = nn.Dropout(config.feature_dropout)
         self.frame_projection = config.projection(info.frame_width, "frame features")
-        self.temporal = Rationalizer(sizes, config.k_frames, config.selector, full)
+        self.temporal = config.selection(config.k_frames)
         if self.has_objects:
             self.object_encoder = ObjectEncoder(config, info.object_width)
-            self.spatial = Rationalizer(sizes, config.k_objects, config.selector, full)
+            self.spatial = config.selection(config.k_objects)
             self.aggregate = Aggregator(sizes, config.aggregation, full)
         self.fuse = Fusion(sizes)
 
     def forward(self, video: Video, words: Tensor, word_mask: Tensor) -> Evidence:
-        tokens = self.frame_projection(video.frames)
+        tokens = self.frame_projection(self.drop(video.frames))
         every = torch.ones_like(tokens[..., 0], dtype=video.boxes.dtype)
         positions = sine_positions(every, tokens.shape[2])
-        frames, objects = self.temporal(tokens, every.bool(), words, word_mask, positions), None
+        frames = self.temporal(tokens, every.bool(), words, word_mask, positions)  # Eq. 1-3
+        penalty = self._matching(self.temporal, tokens, every.bool(), words, word_mask)
+        seen = frames.take(video.frames) if self.gives_features else None
+
+        objects = None
         if self.has_objects:
-            tokens = self.object_encoder(
-                frames.take(video.objects), frames.take(video.boxes), video.sizes
-            )
+            features = frames.take(video.objects)
+            tokens = self.object_encoder(self.drop(features), frames.take(video.boxes), video.sizes)
             mask = frames.take(video.object_mask.to(every.dtype)) > 0.5
             objects = self.spatial(tokens.flatten(0, 1), mask.flatten(0, 1), words, word_mask)
-            frames = frames._replace(tokens=self.aggregate(frames, objects))
-        memory, weights = self.fuse(frames, words, word_mask)
-        return Evidence(memory, weights, _rationale(frames, objects))
+            frames = frames._replace(tokens=self.aggregate(frames, objects))  # Eq. 4
+            if penalty is not None:
+                in_video = tokens.flatten(1, 2), mask.flatten(1)
+                penalty = penalty + self._matching(self.spatial, *in_video, words, word_mask)
+            if seen is not None and self.objects_like_frames:
+                kept = objects.take(features.flatten(0, 1))
+                seen = seen + weighted_mean(kept, objects.weights).view_as(seen)
+
+        memory, weights = self.fuse(frames, words, word_mask)  # Eq. 5
+        seen = None if seen is None else weighted_mean(seen, frames.weights)
+        return Evidence(memory, weights, _rationale(frames, objects), penalty, seen)
+
+    def _matching(
+        self, ranker: Any, tokens: Tensor, mask: Tensor, words: Tensor, word_mask: Tensor
+    ) -> Any:
+        if not (self.matching and self.training):
+            return None
+        return self.matching * matching_loss(ranker.queries(words, word_mask), tokens, mask)
 
 # %% ../../nbs/transtr/model.ipynb #12a1c1b3
 @torch.no_grad()
@@ -97,19 +129,24 @@ def _rationale(frames: Selection, objects: Selection | None) -> Rationale:
     """Put what the slots hold back at its place in the video."""
 
     def kept(selection: Selection) -> Tensor:
-        return selection.weights if selection.slots is None else selection.slots.sum(1).clamp(max=1)
+        return selection.new if selection.slots is None else selection.slots.sum(1).clamp(max=1)
 
     def by_frame(values: Tensor) -> Tensor:
-        values = values.view(*frames.weights.shape, -1)
+        """(B·K, N, ...) to (B, T, N, ...)."""
+        values = values.unflatten(0, frames.weights.shape)
         if frames.slots is None:
             return values
-        spread = (frames.slots[..., None] * values[:, :, None]).sum(1)
-        return spread / frames.slots.sum(1).clamp(min=1)[..., None]
+        shares = frames.slots / frames.slots.sum(1, keepdim=True).clamp(min=1)
+        with torch.autocast(values.device.type, enabled=False):
+            return torch.einsum("bkt,bk...->bt...", shares, values)
 
-    if objects is None:
-        none = frames.scores.new_zeros(*frames.scores.shape, 0)
-        return Rationale(kept(frames), frames.scores, none, none)
-    return Rationale(kept(frames), frames.scores, by_frame(kept(objects)), by_frame(objects.scores))
+    scores = frames.scores.detach()
+    words = None if frames.by_word is None else frames.by_word.detach()
+    if objects is None or objects.by_word is None:
+        none = scores.new_zeros(*scores.shape, 0)
+        return Rationale(kept(frames), scores, none, none, words)
+    parts = by_frame(kept(objects)), by_frame(objects.scores)
+    return Rationale(kept(frames), scores, *parts, words, by_frame(objects.by_word))
 
 # %% ../../nbs/transtr/model.ipynb #615fe4ae
 NO_SELECTION = {"model.k_frames": None, "model.k_objects": None}

@@ -54,7 +54,8 @@ class Selection(NamedTuple):
     weights: Tensor  # (B, K) for attention over the slots
     new: Tensor  # (B, K) how far each slot advances the position
     slots: Tensor | None  # (B, K, N)
-    scores: Tensor  # (B, N) each token's strongest attention to a word
+    scores: Tensor  # (B, N) between 0 and 1: in the paper, a token's strongest attention to a word
+    by_word: Tensor | None = None  # (B, N, L) how strongly each word draws each token
 
     def take(self, values: Tensor) -> Tensor:
         """What the slots hold of per-token `values`: (B, N, ...) to (B, K, ...)."""
@@ -84,7 +85,7 @@ class Rationalizer(nn.Module):
         tokens, z = self.block(tokens, mask, words, word_mask, positions, mapped=True)  # Eq. 1, 2
         tokens, scores = tokens * mask[..., None], z.detach().amax(-1) * mask
         if self.k is None:
-            return Selection(tokens, mask.to(z.dtype), mask.to(z.dtype), None, scores)
+            return Selection(tokens, mask.to(z.dtype), mask.to(z.dtype), None, scores, z)
 
         word_mask = word_mask.repeat_interleave(len(z) // len(words), dim=0)
         pairs = z.masked_fill(~(mask[:, :, None] & word_mask[:, None]), -torch.inf).flatten(1)
@@ -92,4 +93,4 @@ class Rationalizer(nn.Module):
         slots = picks.unflatten(2, z.shape[1:]).sum(-1)  # from (token, word) pairs to tokens
         filled = slots.detach().sum(-1)
         weights, new = count_once(slots.detach()) if self.selector.distinct else (filled, filled)
-        return Selection(slots @ tokens, weights, new, slots, scores)
+        return Selection(slots @ tokens, weights, new, slots, scores, z)
