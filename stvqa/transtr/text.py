@@ -9,6 +9,7 @@ __all__ = ['TextConfig', 'WordEncoder', 'EncodedOutside', 'Language', 'Pretraine
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -135,21 +136,24 @@ class Pretrained:
         ]
 
     def encoder(self) -> nn.Module:
-        from transformers import AutoModel, AutoModelForTextEncoding
+        from transformers import AutoModel, AutoModelForTextEncoding, SiglipTextModel
         from transformers.initialization import no_init_weights
 
         has_decoder = type(self.config).is_encoder_decoder  # T5's encoder clears the instance's
         auto: Any = AutoModelForTextEncoding if has_decoder else AutoModel
+        if self.pooling == "siglip":
+            auto = SiglipTextModel
         options = {"dtype": torch.float32, "trust_remote_code": False}
+        build = auto if self.pooling == "siglip" else partial(auto.from_config, **options)
         if self.saved:  # the run's weights follow, and drawing random ones takes seconds
             with no_init_weights():
-                model = auto.from_config(self.config, **options)
+                model = build(self.config)
             model.tie_weights()
         elif self.settings.pretrained:
             with quiet():
                 model = auto.from_pretrained(self.settings.encoder, config=self.config, **options)
         else:
-            model = auto.from_config(self.config, **options)
+            model = build(self.config)
         return PretrainedEncoder(model, self.settings.frozen, self.pooling, self.pad)
 
     def save(self, folder: Path) -> None:
