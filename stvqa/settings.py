@@ -7,6 +7,7 @@ __all__ = ['SCALES', 'DEVICES', 'Settings', 'load_settings', 'bundled']
 
 # %% ../nbs/settings.ipynb #b36e7fab
 import configparser
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,15 +35,30 @@ def load_settings() -> Settings:
     """The settings that apply in the working folder."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         file = folder / "settings.ini"
-        parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
         try:
-            parser.read(file, encoding="utf-8-sig")
-        except (configparser.Error, UnicodeError) as error:
-            raise InputError(f"{file} cannot be read: {error}") from None
-        for section in parser.sections():
-            if section.lower() == "stvqa":
-                return _parse(dict(parser[section]), file)
+            raw = file.read_bytes().replace(b"\0", b"")  # so that UTF-16 is noticed, and refused
+        except OSError:
+            continue
+        if re.search(rb"(?im)^[^\w#;\n]*\[\s*stvqa\s*\]", raw):
+            return _parse(_section(file), file)
+        if folder == Path.cwd() and re.match(rb"(?i)\W*(data|runs|figures|device|scale) *=", raw):
+            raise InputError(f"{file} has no section. Put the line [stvqa] above its settings.")
     return Settings()
+
+
+def _section(file: Path) -> dict[str, str]:
+    parser = configparser.ConfigParser(interpolation=None, inline_comment_prefixes=(";", "#"))
+    try:
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+        parser.read_file(map(str.strip, lines), str(file))  # an indent would continue a value
+    except UnicodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
+    except configparser.Error as error:
+        raise InputError(f"{file} cannot be read: {error}") from None
+    ours = [name for name in parser.sections() if name.strip().lower() == "stvqa"]
+    if len(ours) != 1:
+        raise InputError(f"{file} must have the line [stvqa] once.")
+    return dict(parser[ours[0]])
 
 
 def _parse(values: dict[str, str], file: Path) -> Settings:
@@ -50,7 +66,7 @@ def _parse(values: dict[str, str], file: Path) -> Settings:
     values = {key: value for key, value in unquoted.items() if value}
 
     def folder(key: str) -> Path:
-        return file.parent / Path(values.pop(key, key)).expanduser()
+        return file.parent / os.path.expanduser(values.pop(key, key).replace("\0", ""))
 
     def choice(key: str, allowed: tuple[str, ...]) -> str:
         value = values.pop(key, getattr(Settings, key)).lower()

@@ -91,7 +91,8 @@ def test_any_text_survives_a_csv(tmp_path_factory, rows, separator):
     [
         ("video,question,a0,a1\nv,q,x,y", [None]),
         ("video,question,answer,a0,a1\nv,q,-1,x,y\nv,r,,x,y\nv,s,1,x,y", [None, None, 1]),
-        ("video,question,answer\nv,q,2013\nv,r,None\nv,s,-1", ["2013", "None", None]),
+        ("video,question,answer\nv,q,2013\nv,r,None\nv,s,-1", ["2013", "None", "-1"]),
+        ("video,question,answer\nv,q,-1\nv,r,-1", [None, None]),
         ("video,question,answer,a0,a1,a2\nv,q,y,x,y,y", [1]),
         ("video,question,answer_text,a0,a1,a2\nv,q,2,1,2,3", [1]),
         ("video,question,answer_index,a0,a1,a2\nv,q,2,1,2,3", [2]),

@@ -251,3 +251,14 @@ def test_generator_has_the_official_statistics(reference, variant):
     z = (ours.mean(1) - theirs.mean(1)) / (spread * (1 / 100 + 1 / 200) ** 0.5 + 1e-9)
     assert np.abs(z).max() < 4  # no family differs
     assert np.abs(z.mean(0)).max() < 4 / 44**0.5  # and no statistic leans one way
+
+
+def test_a_file_beside_its_unpacked_copy_counts_once(tmp_path):
+    root = write_dataset("canonical", 2, 0, tmp_path, ["test"], ["GetColor"])
+    (packed,) = root.rglob("*.gz")
+    copy = packed.with_suffix("")
+    copy.write_bytes(gzip.decompress(packed.read_bytes()) + b"\r\n")
+    assert len(list(read_examples(root))) == 2
+    copy.write_text(copy.read_text().splitlines()[0])
+    with pytest.raises(InputError, match="differs"):
+        check(root)

@@ -160,7 +160,9 @@ def test_the_paired_test_counts_videos_not_questions():
 
 
 def test_groups(tmp_path):
-    (path := tmp_path / "meta.csv").write_text("video,frame_count,fps\na,800,10\nb,2997,\nc,,")
+    (path := tmp_path / "meta.csv").write_text(
+        "video,frame_count,fps\na,800,10\nb,2997,29.97\nc,9,"
+    )
     seconds = read_video_meta(path).seconds
     assert seconds == pytest.approx({"a": 80, "b": 100})
     right, videos = [1, 0, 1, 1, 0], "aabbc"
@@ -173,7 +175,9 @@ def test_groups(tmp_path):
 
 
 def test_scoring_imports_nothing_heavy():
-    code = "import sys, stvqa.evaluation.scoring; print({'torch', 'av'} & set(sys.modules))"
+    code = (
+        "import sys, stvqa.evaluation.scoring; print({'torch', 'pandas', 'av'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
@@ -227,8 +231,97 @@ def test_released_predictions_by_length(reference, model, expected):
         reference / f"predictions/nextqa_test_{model}.json", "nextqa"
     )
     seconds = read_video_meta(reference / "nextqa/video_meta.csv").seconds
+    assert "7964565242" not in seconds  # its frame rate is not known
+    seconds["7964565242"] = 1138 / 29.97
     split = split_accuracy(
         grade(examples, chosen, "nextqa"), [e.video for e in examples], seconds, 80
     )
     assert [round(split[side]["accuracy"], 2) for side in ("at_most", "above")] == expected
     assert split["above"]["count"] == 980 and split["interval"][0] < 0 < split["interval"][1]
+
+
+LETTERED = """video,question_id,question,answer,A,B,C
+a,k1,q,A,red,blue,green
+b,k2,q,B,red,blue,green
+c,k3,q,B,blue,red,green
+d,k4,q,C,red,blue,green"""
+KEYS = ["k1", "k2", "k3", "k4"]
+REPLIES = ["A.", "The answer is (B).", "b", "I cannot tell"]
+LOG = [
+    {"doc_id": row, "target": target, "filtered_resps": [reply]}
+    for row, (target, reply) in enumerate(zip("ABBC", REPLIES, strict=True))
+]
+REPLY_FORMS = {
+    "letters": dict(zip(KEYS, REPLIES, strict=True)),
+    "gave up": {"a_k1": 0, "b_k2": 1, "c_k3": 1, "d_k4": -1},
+    "by video": {"a": 0, "b": 1, "c": 1, "d": 0},
+    "submission": [{"question_id": k, "answer": r} for k, r in zip(KEYS, REPLIES, strict=True)],
+    "rows": [
+        {"id": k, "pred": p} for k, p in zip(KEYS, ["red", "blue", "red", "red"], strict=True)
+    ],
+    "log": "\n".join(map(json.dumps, LOG[::-1])),
+    "wrapped log": {"args": {}, "logs": LOG},
+    "log with ids": [
+        line | {"doc_id": 9 - row, "score": {"question_id": KEYS[row], "pred_answer": "ABBA"[row]}}
+        for row, line in enumerate(LOG)
+    ],
+}
+
+
+@pytest.mark.parametrize("form", REPLY_FORMS)
+def test_replies_in_the_fields_forms(scored, form):
+    assert scored(REPLY_FORMS[form], "custom", LETTERED)["accuracy"] == 75
+
+
+def test_letters_need_no_annotations(scored):
+    result = scored(LOG, "custom")
+    assert (result["accuracy"], result["task"]) == (75, "multi-choice")
+    assert "chance" not in result and "doc_id 3" in result["notes"][-1]
+    indexed = [line | {"target": "ABC".index(line["target"])} for line in LOG]
+    assert scored(indexed, "custom")["accuracy"] == 75
+    with pytest.raises(InputError, match="disagree"):
+        scored([line | {"target": "A"} for line in LOG], "custom", LETTERED)
+    with pytest.raises(InputError, match="'pink' names no option"):
+        scored(dict.fromkeys(KEYS, "pink"), "custom", LETTERED)
+
+
+def test_quoted_indices_are_read_one_way_throughout(scored):
+    annotations = "id,video,question,answer_index,a0,a1\nx,v,q,0,1,2\ny,w,q,1,1,2"
+    assert scored({"x": "0", "y": "1"}, "custom", annotations)["accuracy"] == 100
+    assert scored({"x": "1", "y": "2"}, "custom", annotations)["accuracy"] == 100
+
+
+def test_a_score_says_what_it_is(scored):
+    result = scored({"k1": 0, "k2": 0, "k3": 0}, "custom", LETTERED.replace("k4,q,C", "k4,q,"))
+    assert result["file"].endswith("p.json") and result["annotations"].endswith("a.csv")
+    assert (result["dataset"], result["task"]) == ("custom", "multi-choice")
+    assert (result["count"], result["unlabelled"]) == (3, 1)
+    assert (result["chance"], result["commonest"]) == pytest.approx((100 / 3, 200 / 3))
+    causal = scored(records(*[(0, 0)] * 6, keys=[f"v_{n}" for n in range(6)]), "causalvid")
+    assert causal["chance"] == pytest.approx((20 + 20 + 4 + 4) / 4)
+
+
+def test_only_your_own_answers_are_normalised(scored):
+    annotations = "video,qid,id,question,answer\n1,0,0,who,Yes.\n2,1,1,how,2.0\n3,2,2,how,-1"
+    predictions = {"0": "yes", "1": "two", "2": "1"}
+    assert scored(predictions, "custom", annotations)["accuracy"] == pytest.approx(200 / 3)
+    assert scored(predictions, "msvd", annotations)["accuracy"] == 0
+    counts = "id,video,question,answer\nx,v,how many,3\ny,w,how many,2"
+    assert scored({"x": 3, "y": 4}, "custom", counts)["accuracy"] == 50
+
+
+def test_a_split_column_and_row_order_are_not_passed_over(scored, tmp_path):
+    annotations = "video,question,answer,split\na,q,x,train\nb,q,y,test\nb,r,z,test"
+    result = scored({"b_0": "y", "b_1": "z"}, "custom", annotations)
+    assert (result["split"], result["count"]) == ("test", 2)
+    assert "matched by their order" in result["notes"][0]
+    with pytest.raises(InputError, match="Name their split"):
+        scored({"a_0": "x", "b_0": "y", "b_1": "z"}, "custom", annotations)
+    assert score(tmp_path / "p.json", "custom", tmp_path / "a.csv", split="all")["count"] == 3
+
+
+def test_a_small_perfect_sample_is_not_certain():
+    examples = [Example(f"k{n}", f"v{n % 5}#t={n}", "q", answer="x") for n in range(1, 51)]
+    scores = score_examples(examples, {example.key: "x" for example in examples})
+    assert scores["interval"] == pytest.approx([47.8, 100], abs=0.1)  # five videos, not 50 clips
+    assert clustered_interval([0] * 5, range(5)) == pytest.approx([0, 52.2], abs=0.1)

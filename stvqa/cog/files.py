@@ -8,14 +8,16 @@ __all__ = ['MAX_THINGS', 'SPLITS', 'stored', 'to_line', 'from_line', 'split_of',
 
 # %% ../../nbs/cog/files.ipynb #945f3318
 import gzip
+import hashlib
 import json
 import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from pydantic_core import from_json
 
@@ -120,37 +122,62 @@ def find_files(path: str | Path, split: str | None = None) -> list[Path]:
     ]
     if not files:
         raise InputError(f"{path} holds no COG files (*.json.gz, *.jsonl or cog_*.json).")
-    return [file for file in files if split and split_of(file) == split] or files
+    files = [file for file in files if split and split_of(file) == split] or files
+    copies = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".gz"}
+    for copy in copies.keys() & files:
+        if _digest(copy) != _digest(copies[copy]):
+            raise InputError(f"{copy} differs from {copies[copy].name} beside it. Keep one.")
+    return [file for file in files if file not in copies]
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[IO[str]]:
+    opener = gzip.open if file.suffix.lower() == ".gz" else open
+    try:
+        with opener(file, "rt", encoding="utf-8-sig") as text:
+            yield text
+    except UnicodeError:
+        raise InputError(f"{file} cannot be read as UTF-8 text. Save it again as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{file} cannot be read ({error}). Copy or generate it again.") from None
+
+
+def _digest(file: Path) -> bytes:
+    digest = hashlib.sha256()
+    with _opened(file) as text:
+        while line := text.readline(_MAX_LINE):
+            digest.update(line.strip().encode())
+    return digest.digest()
 
 
 def _read_file(file: Path) -> Iterator[Example]:
     named = _SPLIT_FOLDER.fullmatch(file.absolute().parent.name)
-    memory, number, found = int(named[2]) if named else None, 0, False
-    opener = gzip.open if file.suffix.lower() == ".gz" else open
-    try:
-        with opener(file, "rt", encoding="utf-8-sig") as text:
-            while line := text.readline(_MAX_LINE):
-                number += 1
-                if not line.isspace():
-                    example, found = from_line(line, memory), True
-                    parse(example.question)
-                    yield example
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise InputError(f"{file} cannot be read ({error}). Copy or generate it again.") from None
-    except KeyError as error:
-        raise InputError(
-            f"{file}, line {number}: {error} is a missing key, "
-            "or is not one of COG's colours, shapes or answers."
-        ) from None
-    except InputError as error:
-        raise InputError(f"{file}, line {number}: {error}") from None
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(
-            f"{file}, line {number}: not a COG example ({error}). "
-            "Each line must be one JSON object in the official form."
-        ) from None
+    memory = int(named[2]) if named else None
+    found = False
+    with _opened(file) as text:
+        for number, line in enumerate(iter(lambda: text.readline(_MAX_LINE), ""), 1):
+            if not line.isspace():
+                found = True
+                yield _read_line(line, memory, file, number)
     if not found:
         raise InputError(f"{file} holds no examples. Copy or generate it again.")
+
+
+def _read_line(line: str, memory: int | None, file: Path, number: int) -> Example:
+    try:
+        example = from_line(line, memory)
+        parse(example.question)
+    except KeyError as error:
+        fault = f"{error} is a missing key, or is not one of COG's colours, shapes or answers."
+    except InputError as error:
+        fault = str(error)
+    except (ValueError, TypeError, RecursionError) as error:
+        fault = (
+            f"not a COG example ({error}). Each line must be one JSON object in the official form."
+        )
+    else:
+        return example
+    raise InputError(f"{file}, line {number}: {fault}")
 
 
 def read_examples(path: str | Path, split: str | None = None) -> Iterator[Example]:

@@ -7,6 +7,9 @@ __all__ = ['Files']
 
 # %% ../../nbs/data/sources.ipynb #ef0b5ae1
 import glob
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -14,10 +17,13 @@ from typing import Any, Literal, Self
 
 from pydantic import PositiveInt
 
-from .annotations import find_annotations, read_annotations
+from .annotations import SPLITS, Annotations, find_annotations, open_annotations
+from .answers import Numbering
 from .examples import Example, Features
-from .features import open_features
-from ..errors import InputError, listing
+from .features import FileFeatures, open_features
+from .names import VideoIndex
+from .spans import parse_span
+from ..errors import InputError, listing, note
 from ..settings import load_settings
 
 # %% ../../nbs/data/sources.ipynb #6c756cc6
@@ -28,12 +34,15 @@ class Files:
     dataset: Literal["custom", "nextqa", "nextgqa", "causalvid", "msvd", "msrvtt"] = "custom"
     folder: str | None = None  # by default, the data set's name in the data folder
     train: str | None = None  # annotation files; by default, found in `folder`
-    val: str | None = None  # your own data may have none: a tenth of the videos is held out
+    val: str | None = None  # else the `val` rows of `train`, or a tenth of your own videos
     test: str | None = None
     features: str | None = None  # by default features*.h5 in `folder`
     object_features: str | None = None  # where objects lie in files of their own
     frames: PositiveInt | None = None  # use fewer frames than the files hold
     bursts: bool = False  # thin out objects by whole clips, as the released code does
+    columns: tuple[str, ...] = ()  # your names for columns, as in video=Film,question=Frage
+    answers: Numbering = "auto"  # how the right option is given: from0, from1, letter or text
+    skip_missing: bool = False  # leave out questions whose video has no features
 
     def located(self) -> Self:
         """The same files by absolute paths, which hold from any working folder."""
@@ -45,45 +54,95 @@ class Files:
 
     def load(self, split: str) -> tuple[list[Example], Features]:
         """The examples of "train", "val", "test" or an annotation file, and their features."""
-        examples = self.examples(split)
-        frames = self.features or f"{glob.escape(str(self.located().folder))}/features*.h5"
-        features = open_features(
-            _matching(frames),
+        examples, skipped, features = self._matched(split)
+        if skipped:
+            missing = list(dict.fromkeys(example.video for example in skipped))
+            total = len(missing) + len({example.video for example in examples})
+            fault = (
+                f"{len(missing):,} of the {total:,} videos of {split} have no features in "
+                f"{self._feature_files()}: {listing(missing, 50)}."
+            )
+            if not (self.skip_missing and examples):
+                skip = ", or set data.skip_missing=true to skip their questions"
+                raise InputError(f"{fault} Extract them{skip if examples else ''}.")
+            total = len(examples) + len(skipped)
+            note(f"{fault} Skipped {len(skipped):,} of {total:,} questions.")
+        return examples, features
+
+    def skipped(self, split: str) -> list[Example]:
+        """The examples that `load` leaves out, because of `skip_missing`."""
+        return self._matched(split)[1] if self.skip_missing else []
+
+    def examples(self, split: str) -> list[Example]:
+        """The examples alone, whether or not their videos have features."""
+        file = self.annotations(split)
+        if split not in SPLITS:
+            return file.examples("test" if Path(split).is_dir() else file.scored_split())
+        if split == "test" or self.dataset != "custom" or self._file("val") or "val" in file.splits:
+            return file.examples(split)
+        examples = file.examples("train")
+        return _hold_out(examples, self._index(examples), split)
+
+    def annotations(self, split: str) -> Annotations:
+        """The file that `split` is read from: its own, or else the training file."""
+        if split not in SPLITS:
+            return self._open(split)
+        if path := self._file(split):
+            return self._open(path)
+        if path := self._file("train"):
+            file = self._open(path)
+            if split in file.splits or (split == "val" and self.dataset == "custom"):
+                return file
+        try:
+            return self._open(find_annotations(str(self.located().folder), self.dataset, split))
+        except InputError as error:
+            raise InputError(f"{error} Or set data.{split} to the file.") from None
+
+    def has(self, split: str) -> bool:
+        """Whether `split` has a file, or rows in the training file's `split` column."""
+        if self._file(split):
+            return True
+        train = self._file("train")
+        return train is not None and split in self._open(train).splits
+
+    def _file(self, split: str) -> Path | None:
+        if named := getattr(self, split):
+            return Path(named)
+        with suppress(InputError):
+            return find_annotations(str(self.located().folder), self.dataset, split)
+        return None
+
+    def _open(self, path: Path | str) -> Annotations:
+        """A file; of a folder, the file of the split that it is named for, or else of test."""
+        split = next((name for name in SPLITS if self._file(name) == path), "test")
+        return open_annotations(path, self.dataset, split, self.columns, self.answers)
+
+    def _feature_files(self) -> str:
+        return self.features or f"{glob.escape(str(self.located().folder))}/features*.h5"
+
+    def _features(self, examples: Sequence[Example]) -> FileFeatures:
+        return open_features(
+            _matching(self._feature_files()),
             _matching(self.object_features) if self.object_features else None,
             sizes={example.video: example.size for example in examples},
             count=self.frames,
             bursts=self.bursts,
         )
-        videos = dict.fromkeys(example.video for example in examples)
-        if missing := [video for video in videos if video not in features.videos]:
-            raise InputError(
-                f"{len(missing):,} of the {len(videos):,} videos of {split} have no features in "
-                f"{frames}: {listing(missing, 50)}. Extract them, or remove their questions."
-            )
-        return examples, features
 
-    def examples(self, split: str) -> list[Example]:
-        """The examples alone."""
-        if split not in ("train", "val", "test"):
-            return read_annotations(split, self.dataset, "test" if Path(split).is_dir() else None)
-        if split == "test" or self.has("val") or self.dataset != "custom":
-            return read_annotations(self._file(split), self.dataset, split)
-        return _hold_out(read_annotations(self._file("train"), self.dataset, "train"), split)
+    def _matched(self, split: str) -> tuple[list[Example], list[Example], Features]:
+        """The examples that have features, those that have none, and the features."""
+        examples = self.examples(split)
+        features = self._features(examples)
+        found = {video for video in {e.video for e in examples} if video in features.videos}
+        kept = [example for example in examples if example.video in found]
+        return kept, [example for example in examples if example.video not in found], features
 
-    def has(self, split: str) -> bool:
-        """Whether a file is named or found for `split`."""
-        try:
-            return bool(self._file(split))
-        except InputError:
-            return False
-
-    def _file(self, split: str) -> Path:
-        if named := getattr(self, split):
-            return Path(named)
-        try:
-            return find_annotations(str(self.located().folder), self.dataset, split)
-        except InputError as error:
-            raise InputError(f"{error} Or set data.{split} to the file.") from None
+    def _index(self, examples: Sequence[Example]) -> VideoIndex:
+        """The videos' ids: the stored ones, or before extraction, the names without a suffix."""
+        with suppress(InputError):
+            return self._features(examples).videos
+        names = {parse_span(example.video).video for example in examples}
+        return VideoIndex([name for name in names if not Path(name).suffix])
 
 # %% ../../nbs/data/sources.ipynb #8ca7f7ad
 def _matching(pattern: str) -> list[str]:
@@ -93,11 +152,18 @@ def _matching(pattern: str) -> list[str]:
         f"There is no feature file {pattern}. Make it with `stvqa extract`, or set data.features."
     )
 
-
-def _hold_out(examples: list[Example], split: str) -> list[Example]:
+# %% ../../nbs/data/sources.ipynb #75f42334
+def _hold_out(examples: list[Example], index: VideoIndex, split: str) -> list[Example]:
     """A tenth of the videos for "val" and the rest for "train", whatever the order of the rows."""
-    videos = sorted({e.video for e in examples}, key=lambda video: sha256(video.encode()).digest())
-    if len(videos) < 2:
+    spellings = defaultdict(set)
+    for name in {example.video for example in examples}:
+        spellings[parse_span(index.find(name) or name).video].add(name)
+    if len(spellings) < 2:
         raise InputError("One video is too few to hold any out. Set data.val to a validation file.")
-    held = set(videos[: max(1, len(videos) // 10)])
+
+    def rank(names: set[str]) -> bytes:
+        return sha256(min(parse_span(name).video for name in names).encode()).digest()
+
+    videos = sorted(spellings.values(), key=rank)
+    held = set().union(*videos[: max(1, len(videos) // 10)])
     return [example for example in examples if (example.video in held) == (split == "val")]

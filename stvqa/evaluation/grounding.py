@@ -47,7 +47,7 @@ def as_span(value: Any, place: str) -> Span:
     """`value` as a span, if it is two numbers in order."""
     try:
         start, end = map(float, value if isinstance(value, list | tuple) else ())
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         start = end = math.nan
     if not (math.isfinite(start + end) and start <= end):
         raise InputError(f"{place}: {str(value)[:60]} is not a span. Give [start, end] in seconds.")

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..data.annotations import COLUMN_ALIASES
-from ..data.tables import read_table
+from ..data.columns import ROLES, candidates, find_column
+from ..data.table_files import Header, read_table
+from ..data.tables import as_number
 from ..errors import InputError
 from .intervals import Floats, bootstrap_means, clustered_interval, middle_95
 
@@ -30,18 +31,35 @@ class VideoMeta(NamedTuple):
 
 def read_video_meta(path: Path | str) -> VideoMeta:
     """Read a table of `video` with `frame_count` and `fps`, or `duration`, and `objects`."""
-    aliases = COLUMN_ALIASES | {"duration_s": "duration", "n_objects": "objects"}
+    header = Header(lambda names: bool(candidates(names, ROLES["video"])), "the column video.")
+    table = read_table(Path(path), header)
     meta = VideoMeta({}, {})
-    for row in read_table(Path(path), ["video"], aliases):
-        video = re.sub(r"^(\d+)\.0$", r"\1", row.text("video", required=True))
-        frames, objects = (row.number(name, whole=True) for name in ("frame_count", "objects"))
-        fps, seconds = row.number("fps"), row.number("duration")
-        if frames and (fps or not seconds):
-            seconds = frames / (fps or 29.97)
-        for measure, value in zip(meta, (seconds, objects), strict=True):
+
+    def add(video: str, frame_count: str, fps: str, duration: str, objects: str) -> None:
+        if not video:
+            raise InputError("video is empty. Fill it in, or remove the row.")
+        video = re.sub(r"^(\d+)\.0$", r"\1", video)
+        frames = as_number(frame_count, "frame_count", whole=True)
+        rate = as_number(fps, "fps")
+        seconds = frames / rate if frames and rate else as_number(duration, "duration")
+        values = seconds, as_number(objects, "objects", whole=True)
+        for measure, value in zip(meta, values, strict=True):
             if value is not None and measure.setdefault(video, value) != value:
-                raise row.error(f"video {video} has other values in an earlier row. Keep one.")
+                raise InputError(f"video {video} has other values in an earlier row. Keep one.")
+
+    table.each(add, *(table.texts(find_column(table, *role)) for role in _META_ROLES.items()))
+    if not any(meta):
+        raise InputError(f"{path} needs frame_count with fps, or duration, or objects.")
     return meta
+
+
+_META_ROLES = {
+    "video": ROLES["video"],
+    "frame_count": ("frame_count",),
+    "fps": ("fps",),
+    "duration": ("duration", "duration_s"),
+    "objects": ("objects", "n_objects"),
+}
 
 # %% ../../nbs/evaluation/groups.ipynb #ec55a867
 def _measured(

@@ -43,8 +43,14 @@ def middle_95(samples: Floats) -> list[float]:
 
 def clustered_interval(values: ArrayLike, clusters: ArrayLike, seed: int = 0) -> list[float]:
     """The 95% interval of the mean of `values`, in percent."""
-    means = bootstrap_means(values, clusters, seed)
-    return middle_95(means) if np.unique(np.asarray(clusters)).size > 1 else [0.0, 100.0]
+    sums, counts = _totals(values, clusters)
+    if len(sums) == 1:
+        return [0.0, 100.0]
+    if np.ptp(sums / counts) > 1e-12:
+        return middle_95(bootstrap_means(values, clusters, seed))
+    unseen = 1 - 0.025 ** (1 / len(sums))
+    mean = float(sums[0] / counts[0])
+    return [100 * mean * (1 - unseen), 100 * (mean + (1 - mean) * unseen)]
 
 # %% ../../nbs/evaluation/intervals.ipynb #4badc53a
 @dataclass(frozen=True)
@@ -69,5 +75,6 @@ def paired_test(
         [sums @ (rng.integers(2, size=len(sums)) * 2.0 - 1) for _ in range(RESAMPLES)]
     )
     as_large = int((np.abs(swapped) >= abs(sums.sum()) - 1e-9).sum())
-    interval = clustered_interval(gaps, clusters, seed) if len(sums) > 1 else [-100.0, 100.0]
+    # Gaps run from -1 to 1, so they are mapped to the range from 0 to 1 and back.
+    interval = [2 * end - 100 for end in clustered_interval((gaps + 1) / 2, clusters, seed)]
     return Comparison(100 * float(gaps.mean()), interval, (as_large + 1) / (RESAMPLES + 1))
