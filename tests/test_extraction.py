@@ -109,7 +109,9 @@ def test_bad_files_are_named_and_the_rest_extracted(job, tmp_path):
         assert (list(features.videos), features.info.objects) == (["7"], 0)
     assert extract(**job).skipped == ["7"]
     shutil.copy(job["inputs"].parent / "f.h5", videos / "good.mp4")
-    assert "is not the file" in extract(**job).failed["7"]
+    assert "cannot be read as a video" in extract(**job).failed["7"]
+    with closing(open_features(job["out"])) as features:
+        assert "7" not in features.videos
 
 
 def test_shards_and_later_additions_make_one_store(job, whole, tmp_path, monkeypatch):

@@ -1,7 +1,10 @@
+import os
 import pickle
+import random
 import resource
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from pathlib import Path
 
 import h5py
@@ -13,7 +16,7 @@ from hypothesis.extra.numpy import arrays
 
 from stvqa.data.examples import FeatureInfo
 from stvqa.data.features import kept_steps, open_features
-from stvqa.data.names import VideoIndex, find_videos, read_names
+from stvqa.data.names import VideoIndex, find_videos, locate_videos, read_names
 from stvqa.data.store import all_finite, from_arrays, write_features
 from stvqa.errors import InputError
 
@@ -161,7 +164,7 @@ def test_a_disk_that_fills_at_any_point_leaves_the_old_store(tmp_path):
     path = write_features(tmp_path / "f.h5", "abcd", rows)
     before, usual = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     for room in range(0, len(before), 499):
-        with pytest.raises(OSError, match="too large"):
+        with pytest.raises(InputError, match="f.h5 cannot be written: File too large"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
             try:
                 write_features(path, "efgh", rows)
@@ -232,3 +235,98 @@ def test_frames_and_objects_each_keep_their_own_precision(tmp_path, frames, obje
     read = open_features(write_features(tmp_path / "f.h5", ["a", "b"], written)).read(["a", "b"])
     np.testing.assert_array_equal(read.frames, written.frames, strict=True)
     np.testing.assert_array_equal(read.objects, written.objects, strict=True)
+
+
+def test_loose_names_match_only_where_nothing_else_could(caplog):
+    ids = ["v_kite", "Cat", "day2/dog", "ab", "AB"]
+    index = VideoIndex(ids, [f"/home/me/videos/{video}.mp4" for video in ids])
+    assert [index.find(name) for name in ["ab.mp4", "AB.mp4"]] == ["ab", "AB"]
+    assert not caplog.text
+    found = {
+        "kite": "v_kite",
+        "cat.MP4": "Cat",
+        "v_Cat": "Cat",
+        "D:\\clips\\Cat.mp4": "Cat",
+        "/mnt/day2/dog.mp4": "day2/dog",
+        "/mnt/day1/dog.mp4": None,
+        "other/Cat.mp4": None,
+    }
+    assert {name: index.find(name) for name in found} == found
+    assert len(caplog.records) == 1
+    with pytest.raises(InputError, match="could be AB, ab"):
+        index.find("Ab")
+    with pytest.raises(InputError, match="Files in both"):
+        index.find("D:/more/Cat.mp4")
+
+
+def test_spans_are_found_by_any_name_of_their_video(tmp_path):
+    index = VideoIndex(["a/kite#t=1.5,4", "7"], ["/v/a/kite.mp4", "/v/video7.mp4"])
+    assert index.find("kite.mp4#t=1.50,4.0") == "a/kite#t=1.5,4"
+    assert index.find("video7#t=2") == "7"
+    assert "kite" not in index and "kite#t=1,4" not in index
+    (tmp_path / "kite.mp4").touch()
+    assert locate_videos(["kite#t=2", "fox"], tmp_path) == {"kite#t=2": tmp_path / "kite.mp4"}
+
+
+def test_a_span_is_served_from_the_frames_inside_it(tmp_path, caplog):
+    frames = numbered([1], 8)
+    rows = from_arrays(frames, frames[:, :, None], times=[np.arange(8) + 0.5])
+    path = write_features(tmp_path / "f.h5", ["a"], rows)
+    batch = open_features(path).read(["a.mp4#t=2,4", "a", "a#t=7"])
+    expected = [[2, 2, 2, 2, 3, 3, 3, 3], list(range(8)), [7] * 8]
+    assert (batch.frames[..., 0] - 100).tolist() == (batch.times - 0.5).tolist() == expected
+    assert np.array_equal(batch.objects[:, :, 0], batch.frames)
+    assert caplog.text.count("--questions") == 1
+    assert open_features(path, count=2).read(["a#t=2,4"]).times.tolist() == [[2.5, 3.5]]
+    with pytest.raises(InputError, match="no frame .* start and end.*--questions"):
+        open_features(path).read(["a#t=0.6,1.4"])
+    public = open_features(h5(tmp_path / "public.h5", ids=[1], feat=frames))
+    with pytest.raises(InputError, match="start and end.*--questions"):
+        public.read(["1#t=2,4"])
+
+
+@pytest.mark.parametrize("field", ["frames", "objects", "boxes", "object_mask"])
+def test_a_digest_covers_the_rows_of_its_videos_and_no_more(tmp_path, field):
+    def digest(name):
+        with closing(open_features(tmp_path / name)) as features:
+            return features.digest(["a", "b", "c"])
+
+    def rows(videos):
+        return from_arrays(numbered(videos, 4), numbered(videos, 4, 2))
+
+    write_features(tmp_path / "f.h5", "abc", rows([1, 2, 3]))
+    write_features(tmp_path / "g.h5", "dcba", rows([4, 3, 2, 1]))
+    os.utime(tmp_path / "f.h5", (1, 1))
+    assert digest("f.h5") == digest("g.h5")
+    with h5py.File(tmp_path / "f.h5", "r+") as file:
+        file[field][1, 2] = 0
+    os.utime(tmp_path / "f.h5", (1, 1))
+    assert digest("f.h5") != digest("g.h5")
+
+
+def test_a_guessed_frame_size_is_pointed_out(tmp_path, caplog):
+    frames = h5(tmp_path / "f.h5", ids=[1], feat=numbered([1], 16))
+    objects = h5(tmp_path / "o.h5", ids=[1], **objects_of([1]))
+    open_features(frames, objects, sizes={"1": (320, 240)}).read(["1"])
+    assert not caplog.text
+    open_features(frames, objects).read(["1", "1"])
+    assert caplog.text.count("width and height") == 1
+
+
+@pytest.mark.parametrize("line", ['"a b.avi","vid1"', "a b.avi;vid1;;\n;;;", " a b , 1 "])
+def test_names_as_spreadsheets_save_them(tmp_path, line):
+    (tmp_path / "names.csv").write_text(line)
+    assert read_names(tmp_path / "names.csv") == {"a b": "1"}
+
+
+def test_fuzzed_names_end_in_no_traceback(tmp_path):
+    rng = random.Random(0)
+    pieces = [*'ab1 \t\n\r,;"/\\.\0\xa0\u00e9', "vid", "v_", "#t=", ".mp4", "C:", "..", "9" * 400]
+    index = VideoIndex(["a", "b/a", "1", "a#t=1"], integers=True)
+    for _ in range(2000):
+        text = "".join(rng.choices(pieces, k=rng.randrange(10)))
+        (tmp_path / "names.txt").write_text(text, encoding="utf-8")
+        with suppress(InputError):
+            read_names(tmp_path / "names.txt")
+        with suppress(InputError):
+            assert index.find(text) in [None, *index]

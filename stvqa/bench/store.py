@@ -16,21 +16,23 @@ import numpy as np
 
 from .timing import Row, Size, measure
 from ..data.features import open_features
+from ..data.journal import Entry, Recipe, open_journal
 from ..data.store import from_arrays, write_features
 
 # %% ../../nbs/bench/store.ipynb #743b93ef
 def store_cases(path: Path, videos: int) -> Iterator[Row]:
-    """Write a store of `videos` at `path`, then open and read it."""
+    """Write a store of `videos` at `path`, then open, read and extend it."""
     rng, ids = np.random.default_rng(0), [str(number) for number in range(videos)]
     shapes = (1, 16, 1024), (1, 16, 20, 2048)
     one = from_arrays(*(rng.normal(size=shape).astype(np.float16) for shape in shapes))
+    arrays = [array for array in one if array is not None]
 
     def write() -> None:
         write_features(path, ids, (one for _ in ids))
 
     def write_plainly() -> None:
         with path.open("wb") as file:
-            file.writelines(array.data for _ in ids for array in one)
+            file.writelines(array.data for _ in ids for array in arrays)
             os.fsync(file.fileno())
 
     yield measure(f"write {videos} videos: plain", write_plainly, videos, "videos", 1, 0)
@@ -47,7 +49,17 @@ def store_cases(path: Path, videos: int) -> Iterator[Row]:
             "videos",
             repeats=20,
         )
-    yield row | {"gb_per_s": row["rate"] * sum(array.nbytes for array in one) / 1e9}
+        digest = measure(
+            f"digest {videos} videos", lambda: features.digest(ids), videos, "videos", 1, 0
+        )
+    yield row | {"gb_per_s": row["rate"] * sum(array.nbytes for array in arrays) / 1e9}
+    yield digest
+
+    def add() -> None:
+        with open_journal(path, Recipe(16, 20, "", "")) as journal:
+            journal.save([Entry("new")], [one])
+
+    yield measure(f"add 1 to {videos} videos", add, 1, "videos", repeats=1, warmup=0)
 
 
 def run(size: Size) -> Iterator[Row]:

@@ -9,6 +9,7 @@ __all__ = ['Paths', 'kept_steps', 'box_fractions', 'FileFeatures', 'open_feature
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .examples import FeatureInfo, VideoFeatures
-from .layouts import Source, open_source
-from .names import VideoIndex, fingerprint
+from .layouts import STALE, Source, open_source, parts_folder
+from .names import VideoIndex
+from .originals import find_original
 from .spans import parse_span
 from .store import LABEL, check_counts, check_finite, from_arrays
-from ..errors import InputError, listing
+from ..errors import InputError, listing, note
 
 # %% ../../nbs/data/features.ipynb #7fc23d0a
 def kept_steps(axes: Sequence[int], count: int, bursts: bool = False) -> NDArray[np.intp]:
@@ -60,7 +62,17 @@ class _Joined:
                 raise InputError(f"{other} and {source.path} both hold {listing(both)}. Use one.")
             self.rows.update({video: (source, row) for row, video in enumerate(source.ids)})
         origins = [text for source in sources for text in source.texts("sources")]
-        self.index = VideoIndex(list(self.rows), origins, all(s.integers for s in sources))
+        fingerprints = [text for source in sources for text in source.texts("fingerprints")]
+        self.fingerprints = dict(zip(self.rows, fingerprints, strict=True))
+        absent = {video: path for source in sources for video, path in source.absent.items()}
+        present = {}
+        for video, origin in zip(self.rows, origins, strict=True):
+            if self.fingerprints[video].startswith(STALE):
+                absent[video] = origin
+            else:
+                present[video] = origin
+        integers = all(source.integers for source in sources)
+        self.index = VideoIndex(list(present), list(present.values()), integers, absent)
         self.shape = self.first.shapes[kind]
         self.axes = self.shape[: -1 if kind == "frames" else -2]
         self.dtype = np.float16 if all(kind in source.halves for source in sources) else np.float32
@@ -68,16 +80,19 @@ class _Joined:
     def read(
         self, field: str, ids: Sequence[str], dtype: Any, keep: NDArray[np.intp] | None = None
     ) -> NDArray[Any]:
-        """One field of the videos `ids`, at the steps `keep` if it has a time axis."""
+        """One field of the videos `ids`, at the steps `keep` (B, T) if it has a time axis."""
         shape = self.first.shapes[field]
-        kept = shape if keep is None else (len(keep), *shape[len(self.axes) :])
+        kept = shape if keep is None else (keep.shape[1], *shape[len(self.axes) :])
         out: NDArray[Any] = np.empty((len(ids), *kept), dtype)
-        whole = np.empty(shape, out.dtype) if math.prod(shape) > math.prod(kept) else None
-        for video, target in zip(ids, out if out.size else (), strict=False):
+        whole = np.empty(shape, out.dtype)
+        every_step = np.arange(math.prod(self.axes))
+        for i, (video, target) in enumerate(zip(ids, out if out.size else (), strict=False)):
             source, row = self.rows[video]
-            source.read(field, row, target.reshape(shape) if whole is None else whole)
-            if whole is not None and keep is not None:
-                np.take(whole.reshape(-1, *kept[1:]), keep, axis=0, out=target, mode="clip")
+            if keep is None or np.array_equal(keep[i], every_step):
+                source.read(field, row, target.reshape(shape))
+            else:
+                source.read(field, row, whole)
+                np.take(whole.reshape(-1, *kept[1:]), keep[i], axis=0, out=target, mode="clip")
             if field in ("frames", "objects", "boxes"):  # while the row is still in the cache
                 check_finite(target[None], [video], f"{source.path}: the {field}")
         return out
@@ -93,6 +108,10 @@ def box_fractions(
     return np.clip(boxes / np.tile(frame, 2) if in_pixels else boxes, 0, 1), frame
 
 # %% ../../nbs/data/features.ipynb #d0f79dfa
+_note_once = cache(note)
+_DIGESTS: dict[int, str] = {}  # of this process, by a hash of the files and the request
+
+
 class FileFeatures:
     """`Features` on disk. `read` changes no state, so any thread may call it."""
 
@@ -119,15 +138,22 @@ class FileFeatures:
         self.videos = frames.index
         if objects and objects.sources is not frames.sources:
             shared = {v: s for v, s in frames.index.sources.items() if v in objects.index}
-            self.videos = VideoIndex(list(shared), list(shared.values()), frames.index.integers)
+            self.videos = VideoIndex(
+                list(shared),
+                list(shared.values()),
+                frames.index.integers,
+                frames.index.absent | frames.index.sources,
+            )
 
     def read(self, videos: Sequence[str]) -> VideoFeatures:
         """The features of `videos`, in that order."""
-        frames, objects, steps = self._frames, self._objects, self._frame_steps
+        frames = self._frames
+        objects = self._objects
         if missing := [video for video in videos if video not in self.videos]:
             files = listing(dict.fromkeys(source.path for source in self._sources()))
             raise InputError(f"No features of {listing(missing)} in {files}. Extract them first.")
         ids = [self.videos.find(video) or video for video in videos]
+        steps, object_steps = self._steps(videos, ids)
         arrays = {"frames": frames.read("frames", ids, frames.dtype, steps)}
         known = [self._sizes.get(v) or self._sizes.get(i) for v, i in zip(videos, ids, strict=True)]
         if frames.first.ours:
@@ -136,7 +162,8 @@ class FileFeatures:
         else:
             arrays["sizes"] = np.array([size or (1, 1) for size in known]).reshape(-1, 2)
         if objects:
-            ids, steps = [objects.index.find(video) or video for video in ids], self._object_steps
+            ids = [objects.index.find(video) or video for video in ids]
+            steps = object_steps
             arrays["objects"] = objects.read("objects", ids, objects.dtype, steps)
             boxes = arrays["boxes"] = objects.read("boxes", ids, np.float32, steps)
             if all("labels" in source.shapes for source in objects.sources):
@@ -148,29 +175,75 @@ class FileFeatures:
                 for i, size in enumerate(known):
                     stored = arrays["sizes"][i].tolist()
                     size = size or ((stored[0], stored[1]) if min(stored) > 1 else None)
+                    if size is None and boxes[i].max() > 2:
+                        _note_once(
+                            f"The boxes in {objects.first.path} are in pixels, and the videos' "
+                            "sizes are unknown, so their outermost edges stand in. For true "
+                            "sizes, give the annotations the columns width and height."
+                        )
                     boxes[i], arrays["sizes"][i] = box_fractions(boxes[i], size)
         return from_arrays(**arrays)
 
+    def _steps(
+        self, videos: Sequence[str], ids: Sequence[str]
+    ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The steps (B, T) to read of the frames and of the objects of each video."""
+        frame_steps = np.tile(self._frame_steps, (len(ids), 1))
+        object_steps = np.tile(self._object_steps, (len(ids), 1))
+        for i, (name, row) in enumerate(zip(videos, ids, strict=True)):
+            if name != row and parse_span(name)[1:] != parse_span(row)[1:]:
+                inside = self._inside(name, row)
+                frame_steps[i] = inside[kept_steps(inside.shape, self.info.frames)]
+                if self._objects:
+                    aligned = kept_steps(self._objects.axes, math.prod(self._frames.axes))
+                    object_steps[i] = aligned[frame_steps[i]]
+        return frame_steps, object_steps
+
+    def _inside(self, span: str, video: str) -> NDArray[np.intp]:
+        """The stored steps of the whole `video` that lie inside `span`."""
+        source, _ = self._frames.rows[video]
+        _, start, end = parse_span(span)
+        times = self._frames.read("times", [video], np.float32)[0] if source.ours else np.nan
+        if np.isnan(times).any():
+            raise InputError(
+                f"{span} cannot be cut at the columns start and end: {source.path} does not say "
+                "when its frames were taken. Make a store with `stvqa extract VIDEOS --questions "
+                "FILE --out features.h5`, or remove those columns to ask about whole videos."
+            )
+        cure = f"`stvqa extract VIDEOS --questions FILE --out {source.path}`"
+        inside = np.flatnonzero((times >= (start or 0)) & (times < (end or math.inf)))
+        if not len(inside):
+            raise InputError(
+                f"{source.path} has no frame of {span} between the columns start and end. "
+                f"Check that they are in seconds, and extract the spans with {cure}."
+            )
+        _note_once(
+            f"{source.path} holds whole videos, so a question with a start and an end sees only "
+            f"the stored frames between them. For {self.info.frames} frames of each, run {cure}."
+        )
+        return inside
+
     def digest(self, videos: Iterable[str]) -> str:
         """A checksum of all that a model reads of `videos`, wherever and however it is stored."""
-        total = hashlib.sha256()
-        for video in sorted(set(videos)):
-            for array in self.read([video])[:4]:
-                total.update(np.ascontiguousarray(array).data)
-        return total.hexdigest()
+        names = tuple(sorted(set(videos)))
+        stamps = tuple(source.stamp() for source in self._sources())
+        sizes = frozenset(self._sizes.items())
+        key = hash((stamps, names, sizes, self._object_steps.tobytes()))
+        if key not in _DIGESTS or None in stamps:
+            total = hashlib.sha256()
+            for name in names:
+                for array in self.read([name])[:4]:
+                    total.update(np.ascontiguousarray(array).data)
+            _DIGESTS[key] = total.hexdigest()
+        return _DIGESTS[key]
 
     def path(self, video: str) -> Path | None:
         """Where the file that `video` was extracted from is now, if it is known and unchanged."""
-        if (found := self.videos.find(video) or self.videos.find(parse_span(video).video)) is None:
+        if (found := self.videos.find(video)) is None:
             return None
-        source, row = self._frames.rows[found]
-        parts = Path(source.texts("sources")[row]).parts
-        for base in source.path.absolute().parents:
-            for start in range(1, len(parts)):
-                file = base.joinpath(*parts[start:])
-                if file.is_file() and fingerprint(file) == source.texts("fingerprints")[row]:
-                    return file
-        return None
+        source, _ = self._frames.rows[found]
+        origin = self._frames.index.sources[found]
+        return find_original(origin, self._frames.fingerprints[found], source.path)
 
     def _sources(self) -> list[Source]:
         return self._frames.sources + (self._objects.sources if self._objects else [])
@@ -200,6 +273,9 @@ def open_features(
         return [open_source(path) for path in dict.fromkeys(map(Path, listed))]
 
     joined = _Joined(opened(frames), "frames")
+    for source in joined.sources:
+        if source.ours and any(parts_folder(source.path).glob("part-*")):
+            note(f"{source.path} lacks the latest work of a `stvqa extract` that has not finished.")
     sources = opened(objects) if objects else joined.sources
     found = _Joined(sources, "objects") if objects or joined.first.ours else None
     return FileFeatures(

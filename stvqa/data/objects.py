@@ -44,7 +44,7 @@ def coverage(boxes: Tensor, side: int) -> Tensor:
     x1, y1, x2, y2 = (side * boxes).split(1, dim=-1)
     across = (x2.minimum(edges + 1) - x1.maximum(edges)).clamp(min=0)
     down = (y2.minimum(edges + 1) - y1.maximum(edges)).clamp(min=0)
-    return (down[..., :, None] * across[..., None, :]).flatten(-2)
+    return torch.flatten(down[..., :, None] * across[..., None, :], -2)
 
 
 def pool_regions(head: Any, patches: Tensor, boxes: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ __all__ = ['UNKNOWN', 'LONGEST_PAUSE', 'open_packets', 'is_video', 'Timeline', '
 # %% ../../nbs/data/timeline.ipynb #a4e44705
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -36,6 +36,13 @@ def _main_stream(container: av.container.InputContainer) -> av.VideoStream | Non
     )
 
 
+def _packets(
+    container: av.container.InputContainer, stream: av.VideoStream
+) -> Iterator["av.Packet[av.VideoStream]"]:
+    with suppress(IndexError):  # PyAV's, after the last packet, if a new stream began on the way
+        yield from (packet for packet in container.demux(stream) if packet.size)
+
+
 @contextmanager
 def open_packets(
     path: Path,
@@ -45,7 +52,7 @@ def open_packets(
         if (stream := _main_stream(container)) is None:
             raise InputError(f"{path} has no video stream that can be decoded. Is it only audio?")
         check_size(stream.width, stream.height, path)
-        yield stream, (packet for packet in container.demux(stream) if packet.size)
+        yield stream, _packets(container, stream)
 
 
 def is_video(path: Path) -> bool:
@@ -102,16 +109,19 @@ def _fields(packet: "av.Packet[av.VideoStream]") -> tuple[int, ...]:
     return pts, dts, packet.duration or 0, packet.is_keyframe, packet.is_discard, packet.is_corrupt
 
 
+def _may_jump(stream: av.VideoStream) -> bool:
+    return av.format.Flags.ts_discont in av.format.Flags(stream.container.format.flags)
+
+
 def _timeline(table: NDArray[np.int64], stream: av.VideoStream, path: Path) -> Timeline:
     pts, dts, lengths, is_key, hidden, corrupt = table.T
     if not len(pts) or corrupt[-1] or hidden.all():
         raise InputError(f"{path} has no frames, or ends within one. Copy or download it again.")
     tick = float(stream.time_base or 1)
     rate = float(stream.guessed_rate or 25)
-    layout = stream.container.format
-    reordered = layout.name == "avi" and stream.codec_context.has_b_frames
+    reordered = stream.container.format.name == "avi" and stream.codec_context.has_b_frames
     stamps = dts if reordered else pts
-    if layout.flags & av.format.Flags.ts_discont.value:
+    if _may_jump(stream):
         jumps = _jumps(dts, LONGEST_PAUSE / tick)
     else:  # frames are reordered, but no keyframe is shown before the packet ahead of it
         jumps = 1 + np.flatnonzero((stamps[1:] < stamps[:-1]) & (is_key[1:] == 1))
@@ -143,11 +153,11 @@ def scan(path: Path) -> Timeline:
     """The timeline of a video file. A truncated file is refused."""
     check_whole(path)
     with open_packets(path) as (stream, packets):
-        table = np.fromiter(map(_fields, packets), np.dtype((np.int64, 6)))
+        table: NDArray[Any] = np.fromiter(map(_fields, packets), np.dtype((np.int64, 6)))
         timeline = _timeline(table, stream, path)
         stated = float((stream.duration or 0) * (stream.time_base or 0))
         overall = (stream.container.duration or 0) / av.time_base  # type: ignore[attr-defined]
-        may_jump = stream.container.format.flags & av.format.Flags.ts_discont.value
+        may_jump = _may_jump(stream)
     if timeline.duration < 0.99 * (stated or overall) - 0.1 and ends_in_zeros(path):
         raise InputError(f"{path} is cut short, and ends in zeros. Copy or download it again.")
     if timeline.duration < 0.9 * stated - 0.1 and not may_jump:
