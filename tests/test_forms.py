@@ -57,7 +57,7 @@ FORMS = {
         [("s1_0", "s1#t=2.5,7.25", PAIR, 1), ("s1_1", "s1", PAIR, 1), ("s1_2", "s1", PAIR, 1)],
     ),
     "how2qa.csv": (
-        "-x,[7.0:18.5],d,a,c,Which?,b\n-x,[0.0:9.0],1,2,3,How many?,0\n",
+        "Title\n-x,[7.0:18.5],d,a,c,Which?,b\n-x,[0.0:9.0],1,2,3,How many?,0\n",
         [("-x_0", "-x#t=7,18.5", tuple("abcd"), 1), ("-x_1", "-x#t=0,9", tuple("0123"), 0)],
     ),
     "tgif.csv": (
@@ -322,6 +322,12 @@ def test_a_split_column_is_applied_everywhere():
     saved(name, "video,question,split\na,q,train\nb,q,trian")
     with pytest.raises(InputError, match="line 3: the split is 'trian'"):
         source.examples("train")
+
+
+def test_each_split_may_name_one_folder():
+    for split in ("train", "val"):
+        saved(f"{split}.csv", f"video,question\n{split},q")
+    assert videos(Files(train=".", val=".").examples("val")) == ["val"]
 
 
 def store(ids):

@@ -8,7 +8,7 @@ __all__ = ['SOURCES', 'DATASETS', 'SPLITS', 'check_dataset', 'find_annotations',
 
 # %% ../../nbs/data/annotations.ipynb #61b3ca70
 from collections import Counter
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -163,6 +163,7 @@ class Annotations:
     def _sizes(self, table: Table) -> list[tuple[int, int] | None]:
         usual = (320, 240) if self.dataset == "msrvtt" else None  # MSR-VTT's size as released
 
+        @cache
         def size(*texts: str) -> tuple[int, int] | None:
             width = as_number(texts[0], "width", whole=True)
             height = as_number(texts[1], "height", whole=True)

@@ -9,7 +9,7 @@ __all__ = ['ROLES', 'Columns', 'parse_columns', 'plain', 'candidates', 'question
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from pathlib import PurePosixPath
 from string import ascii_lowercase
 
@@ -70,7 +70,7 @@ def parse_columns(columns: Columns) -> dict[str, str]:
     return named
 
 
-@cache
+@lru_cache(maxsize=1024)
 def plain(name: str) -> str:
     """A column's name in lower case, without spaces, hyphens and underscores."""
     return re.sub(r"[\s_-]+", "", name).casefold()

@@ -7,7 +7,8 @@ __all__ = ['read_form']
 
 # %% ../../nbs/data/forms.ipynb #c1be0179
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from .keys import CAUSAL_PARTS
 from stvqa.data.table_files import (
     JSON_SUFFIXES,
     Header,
+    NoHeader,
     Records,
     from_records,
     is_objects,
@@ -24,7 +26,7 @@ from stvqa.data.table_files import (
     read_table,
     unwrapped,
 )
-from .tables import Table, as_text, read_json, read_pickled_ids, read_text, repeats
+from .tables import Table, as_text, read_json, read_pickled_ids, repeats
 from ..errors import InputError, listing
 
 # %% ../../nbs/data/forms.ipynb #41a4e7de
@@ -37,15 +39,18 @@ def read_form(path: Path, header: Header, dataset: str = "custom") -> Table:
         return _causal_vidqa(path)
     if suffix in JSON_SUFFIXES:
         return _with_answers(from_records(path, _unfolded(read_records(path), header)))
-    if suffix in (".csv", ".tsv") and _HOW2QA_ROW.match(read_text(path)):
-        return _how2qa(path, header)
-    return read_table(path, header)
+    try:
+        return read_table(path, header)
+    except NoHeader as error:
+        with suppress(NoHeader):
+            return _how2qa(path)
+        raise error from None
 
 # %% ../../nbs/data/forms.ipynb #c92436bd
 def _unfolded(records: Records, header: Header) -> Records:
     if len(records) == 1 and isinstance(records[0][1], dict):
         records = _entries(records, header)
-    if all(not isinstance(record, dict) or header.fits(list(record)) for _, record in records[:1]):
+    if records and isinstance(first := records[0][1], dict) and header.fits(list(first)):
         return records
     return [row for place, record in records for row in _questions(place, record)]
 
@@ -68,16 +73,17 @@ def _questions(place: str, record: Any) -> Iterator[tuple[str, Any]]:
     """The questions in a video's record, each with the video's own fields."""
     fields = record if isinstance(record, dict) else {}
     lists = {name: value for name, value in fields.items() if is_objects(value)}
-    items = [lists["mc_question"]] if "mc_question" in lists else lists.values()
-    for found in (_turns(each) or each for each in items if fields.get("mc_question") != []):
-        if candidates(found[0], ROLES["question"]):
+    for name, items in lists.items():
+        found = _turns(items) or items
+        rival = "mc_question" in fields and name != "mc_question"  # Perception Test's other tasks
+        if not rival and candidates(found[0], ROLES["question"]):
             outer = {"key" if k == "id" else k: v for k, v in fields.items() if k not in lists}
             for number, question in enumerate(found, 1):
                 inner = {"qid" if k == "id" else k: v for k, v in question.items()}
                 yield f"{place}, question {number}", outer | inner
             return
-    if [] not in fields.values():  # a video may have no questions
-        yield place, record
+    if all(fields.get(name) != [] for name in ("mc_question", "questions", "conversations")):
+        yield place, record  # not a video without questions, so the reader says what it lacks
 
 
 def _turns(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -120,14 +126,15 @@ def _joined(questions: Table, answers: Table, by: str) -> Table:
     return replace(questions, columns=questions.columns | added)
 
 # %% ../../nbs/data/forms.ipynb #32805052
-_HOW2QA_ROW = re.compile(r'\s*[^\n,;\t]+[,;\t] ?"?\[[\d.]+:[\d.]+\]"?[,;\t]')
 _HOW2QA = ("video", "timesteps", "wrong1", "wrong2", "wrong3", "question", "answer_text")
 
 
-def _how2qa(path: Path, header: Header) -> Table:
-    table = read_table(path, replace(header, names=_HOW2QA))
-    if tuple(table.columns) != _HOW2QA:
-        return table
+def _is_how2qa(cells: Sequence[str]) -> bool:
+    return len(cells) >= len(_HOW2QA) and bool(re.fullmatch(r"\[[\d.]+:[\d.]+\]", cells[1]))
+
+
+def _how2qa(path: Path) -> Table:
+    table = read_table(path, Header(_is_how2qa, "", _HOW2QA))
     rows = zip(*map(table.texts, (*_HOW2QA[2:5], "answer_text")), strict=True)
     columns = {name: cells for name, cells in table.columns.items() if "wrong" not in name}
     return replace(table, columns=columns | {"options": [sorted(filter(None, r)) for r in rows]})

@@ -86,24 +86,25 @@ class Files:
     def annotations(self, split: str) -> Annotations:
         """The file that `split` is read from: its own, or else the training file."""
         if split not in SPLITS:
-            return self._open(split)
+            return self._open(split, "test")
         if path := self._file(split):
-            return self._open(path)
+            return self._open(path, split)
         if path := self._file("train"):
-            file = self._open(path)
+            file = self._open(path, "train")
             if split in file.splits or (split == "val" and self.dataset == "custom"):
                 return file
         try:
-            return self._open(find_annotations(str(self.located().folder), self.dataset, split))
+            path = find_annotations(str(self.located().folder), self.dataset, split)
         except InputError as error:
             raise InputError(f"{error} Or set data.{split} to the file.") from None
+        return self._open(path, split)
 
     def has(self, split: str) -> bool:
         """Whether `split` has a file, or rows in the training file's `split` column."""
         if self._file(split):
             return True
         train = self._file("train")
-        return train is not None and split in self._open(train).splits
+        return train is not None and split in self._open(train, "train").splits
 
     def _file(self, split: str) -> Path | None:
         if named := getattr(self, split):
@@ -112,9 +113,7 @@ class Files:
             return find_annotations(str(self.located().folder), self.dataset, split)
         return None
 
-    def _open(self, path: Path | str) -> Annotations:
-        """A file; of a folder, the file of the split that it is named for, or else of test."""
-        split = next((name for name in SPLITS if self._file(name) == path), "test")
+    def _open(self, path: Path | str, split: str) -> Annotations:
         return open_annotations(path, self.dataset, split, self.columns, self.answers)
 
     def _feature_files(self) -> str:

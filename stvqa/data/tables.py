@@ -140,7 +140,9 @@ class Table:
         """Every cell as text, with lists and objects in JSON."""
         import pandas as pd
 
-        columns = {name: list(map(_spelled, cells)) for name, cells in self.columns.items()}
+        columns = {
+            _spelled(name): list(map(_spelled, cells)) for name, cells in self.columns.items()
+        }
         return pd.DataFrame(columns, dtype=str)
 
 

@@ -8,6 +8,7 @@ __all__ = ['Entry', 'Record', 'read_predictions', 'logged_key']
 # %% ../../nbs/evaluation/predictions.ipynb #a7c44409
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,8 +35,8 @@ def read_predictions(path: Path | str, dataset: str = "custom") -> dict[str, Rec
             raise InputError(f"{path}: {key} needs exactly one `prediction`.")
         known = None if answer in (None, "") else _value(answer, path, key)
         records[key] = Record(_value(prediction, path, key), known)
-    values = (value for record in records.values() for value in record)
-    if dataset != "custom" and all(re.fullmatch(r"-?\d{1,9}", str(value)) for value in values):
+    values = [value for record in records.values() for value in record if type(value) is not int]
+    if dataset != "custom" and values and all(re.fullmatch(r"-?\d{1,9}", str(v)) for v in values):
         # The public data sets' indices, saved as text.
         return {key: Record(int(p), int(a or 0)) for key, (p, a) in records.items()}
     return records
@@ -75,8 +76,9 @@ def _entries(path: Path) -> Iterable[Entry]:
     records = unwrapped(read_records(path))
     if not records or not all(isinstance(record, dict) and record for _, record in records):
         raise InputError(f"{path} must be {_FORMS}.")
-    if len(records) == 1 and not _are_rows(list(records[0][1])):
-        return _mapped(records[0][1])
+    first = records[0][1]
+    if len(records) == 1 and not _are_rows(list(islice(first, 100))):
+        return _mapped(first)
     return _rows(from_records(path, records))
 
 

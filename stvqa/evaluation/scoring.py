@@ -130,7 +130,8 @@ def _checked(
             index = option_index(example, answer)
             if example.options[index] != example.options[int(example.answer)]:
                 wrong.append(example.key)
-            example = replace(example, answer=index)
+            elif index != example.answer:
+                example = replace(example, answer=index)
         elif isinstance(answer, str):
             if not _same(answer, example.answer, dataset):
                 wrong.append(example.key)
