@@ -27,9 +27,10 @@ from .settings import bundled
 from .storage import write_json
 from .training.cog import CogTask
 from .training.loop import Workers, fit
+from .training.migration import preset_then
 from .training.overrides import override
 from .training.presets import preset
-from .training.runs import Run, flatten, open_run
+from .training.runs import Run, flatten, open_run, read_record
 from .training.task import Records
 
 # %% ../nbs/api.ipynb #e6108a7b
@@ -37,6 +38,8 @@ def train(
     name: str, out: str | Path, changes: Mapping[str, Any] | None = None, progress: bool = True
 ) -> dict[str, Any]:
     """Train the preset `name`, with `changes`, into `out`. The same call again resumes."""
+    if Path(out, "run.json").is_file():
+        name = preset_then(name, read_record(Path(out)))
     return fit(preset(name, changes), out, progress)
 
 # %% ../nbs/api.ipynb #fd32cafa
@@ -78,7 +81,7 @@ def _reopen(run: str | Path, changes: Mapping[str, Any] | None) -> Run:
             f"A trained run keeps its {listing(fixed)}. "
             "Only data.*, training.batch and training.precision may change."
         )
-    return replace(opened, config=config, task=config.task(opened.folder / "assets"))
+    return replace(opened, config=config)
 
 
 def _prediction_file(run: Run, data: str, changes: Mapping[str, Any] | None) -> Path | None:

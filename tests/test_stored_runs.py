@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from stvqa.api import evaluate
+from stvqa.api import evaluate, train
 from stvqa.errors import InputError
 from stvqa.training.loop import fit
 from stvqa.training.overrides import override
@@ -45,3 +45,69 @@ def test_a_newer_format_and_damaged_weights_are_named(run):
     (run / "run.json").write_text(json.dumps(record | {"format": FORMAT + 1}))
     with pytest.raises(InputError, match="Upgrade stvqa"):
         open_run(run)
+
+
+# What was typed, with version 0.1.0, to train the runs of `fixtures/project_v1`.
+TYPED = (
+    "encoder=words width=8 heads=2 feed_forward=8 k_frames=2 k_objects=2 samples=8 batch=4 "
+    "steps=20 validate_every=10 lr=0.01 precision=fp32"
+)
+SETTINGS = dict(item.split("=") for item in TYPED.split())
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A project of format 1, moved from where it was made: a store, and two runs of `custom`."""
+    shutil.copytree(Path(__file__).parent / "fixtures/project_v1", tmp_path / "project")
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"
+
+
+def files_of(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("[!.]*") if file.is_file()}
+
+
+@pytest.mark.parametrize("name", ["finished", "paused"])
+def test_a_released_run_answers_as_it_did_and_is_left_as_it_was(project, name):
+    run = Path("trained", name)
+    before = files_of(project)
+    evaluate(run, out=project.parent / "again.json")
+    again = json.loads((project.parent / "again.json").read_text())
+    for key, record in json.loads((run / "predictions/test.json").read_text()).items():
+        scores = pytest.approx(record["frame_scores"], abs=2e-4)
+        assert again.pop(key) == record | {"frame_scores": scores}
+    assert not again and files_of(project) == before
+
+
+def test_the_command_that_began_a_released_run_finishes_it(project):
+    before = files_of("trained/finished")
+    stored = json.loads(Path("trained/finished/summary.json").read_text())
+    assert train("custom", "trained/finished", SETTINGS) == stored
+    assert files_of("trained/finished") == before
+    for _ in range(2):
+        assert train("custom", "trained/paused", SETTINGS)["finished"]
+    losses = []
+    for name in ("paused", "finished"):
+        rows = map(json.loads, Path("trained", name, "metrics.jsonl").read_text().splitlines())
+        losses.append([row["loss"] for row in rows if "loss" in row])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_a_released_run_refuses_other_data_and_settings(project):
+    with pytest.raises(InputError, match="training.lr is 0.01, not 0.1"):
+        train("custom", "trained/paused", SETTINGS | {"lr": 0.1})
+    table = Path("data/custom/train.csv")
+    table.write_text(table.read_text().replace("sleeps", "eats"))
+    with pytest.raises(InputError, match="data has changed"):
+        train("custom", "trained/paused", SETTINGS)
+
+
+def test_a_released_run_tells_a_copy_from_a_namesake(project, tmp_path):
+    file = Path("trained/finished/run.json")
+    record = json.loads(file.read_text())
+    record["settings"]["data"]["folder"] = str(project / "data/custom")
+    file.write_text(json.dumps(record))
+    copy = shutil.copytree(project, tmp_path / "deeper/copy")
+    assert open_run(copy / file.parent).config.data.folder == str(copy / "data/custom")
+    file.unlink()  # so the other is no copy, but a run on data outside its own project
+    assert open_run(copy / file.parent).config.data.folder == str(project / "data/custom")

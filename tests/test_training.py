@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -39,6 +40,13 @@ def rewrite(own_data, name, old, new):
     file.write_text(file.read_text().replace(old, new))
 
 
+@pytest.fixture
+def any_validation_chooses(monkeypatch):
+    monkeypatch.setattr("stvqa.training.loop.LEAST_QUESTIONS", 1)
+    monkeypatch.setattr("stvqa.training.loop.LEAST_VIDEOS", 1)
+
+
+@pytest.mark.usefixtures("any_validation_chooses")
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
 def test_a_resumed_run_ends_bit_identical(own_data, tmp_path, optimiser):
     own_data |= {"plateau": 0.5, "epochs": 6, "optimiser": optimiser}
@@ -54,6 +62,7 @@ def test_a_resumed_run_ends_bit_identical(own_data, tmp_path, optimiser):
     assert [point.step for point in curves.Scalars("loss")] == list(range(1, 31))
 
 
+@pytest.mark.usefixtures("any_validation_chooses")
 def test_the_best_validation_weights_are_kept_and_test_is_not_scored(own_data, tmp_path):
     summary = train("custom", tmp_path / "run", own_data | {"epochs": 8, "lr": 0.03})
     curve = [row["val_accuracy"] for row in log(tmp_path / "run") if "val_accuracy" in row]
@@ -166,7 +175,6 @@ def test_a_state_file_is_never_executed(own_data, tmp_path):
     "file, old, new, message",
     [
         ("train.csv", "v1,", "gone,", "1 of the 6 videos of train have no features.*gone"),
-        ("test.csv", "v1,", "gone,", "of test have no features.*gone"),
         ("val.csv", "thing 1,1,", "thing 1,,", "no answer"),
         ("train.csv", "thing 4,", "very " * 70 + "long,", "v4_0 has a text of over 64 tokens"),
     ],
@@ -176,6 +184,23 @@ def test_bad_data_is_named_before_training(own_data, tmp_path, file, old, new, m
     with pytest.raises(InputError, match=message):
         train("custom", tmp_path / "run", own_data)
     assert not (tmp_path / "run/run.json").exists()
+
+
+@pytest.mark.parametrize(
+    "rows, message",
+    [
+        ("video,question,answer,a0,a1\ngone,what,0,cat,dog", "of test have no features.*gone"),
+        ("video,question,answer\nv0,what,cat", "multi-choice, but test gives no options"),
+    ],
+)
+def test_a_bad_test_split_is_named_and_does_not_stop_training(
+    own_data, tmp_path, caplog, rows, message
+):
+    Path(own_data["folder"], "test.csv").write_text(rows)
+    assert train("custom-paper", tmp_path / "run", own_data)["finished"]
+    assert re.search(f"Training goes ahead.*{message}", caplog.text)
+    with pytest.raises(InputError, match=message):
+        evaluate(tmp_path / "run")
 
 
 def test_features_of_another_encoder_are_refused(own_data, tmp_path):

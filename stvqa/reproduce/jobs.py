@@ -29,14 +29,14 @@ from .places import digest
 from ..storage import write_json
 from ..training.loop import fit
 from ..training.overrides import override
-from ..training.runs import MAY_CHANGE, export_run, flatten, open_run, read_record
+from ..training.runs import MAY_CHANGE, copy_run, flatten, open_run, read_record, stated
 from ..training.videoqa import VideoQAConfig
 
 # %% ../../nbs/reproduce/jobs.ipynb #acc4d8d3
 def run_name(config: Any) -> str:
     """The name of the folder that holds the run of `config`."""
-    stated = TypeAdapter(type(config)).dump_python(config, mode="json", exclude_defaults=True)
-    settings = {key: value for key, value in flatten(stated).items() if key not in MAY_CHANGE}
+    given = TypeAdapter(type(config)).dump_python(config, mode="json", exclude_defaults=True)
+    settings = {key: value for key, value in flatten(given).items() if key not in MAY_CHANGE}
     return f"{config.model.name}-{digest([type(config.data).__name__, settings])}"
 
 # %% ../../nbs/reproduce/jobs.ipynb #90f86316
@@ -154,7 +154,5 @@ def rebuilt(run: Path, root: Path, changes: Mapping[str, Any]) -> Path:
     """A copy of `run` under `root`, with the same weights in a model with `changes`."""
     config, record = override(open_run(run).config, changes), read_record(run)
     copy = root / "rebuilt" / run_name(config)
-    export_run(run, copy)
-    settings = TypeAdapter(type(config)).dump_python(config, mode="json")
-    write_json(copy / "run.json", record | {"settings": settings})
+    copy_run(run, copy, record | {"settings": stated(config), "folder": str(copy.resolve())})
     return copy

@@ -20,7 +20,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..errors import InputError
-from ..storage import replacing
+from ..storage import replacing, writing
 from .step import Step
 
 # %% ../../nbs/training/progress.ipynb #5d093d9b
@@ -45,16 +45,23 @@ class Position:
             self.best, self.best_step = accuracy, self.step
         return accuracy == self.best
 
+    def forget_best(self) -> None:
+        """Make the next validation count as a gain."""
+        self.best = -1.0
+
 # %% ../../nbs/training/progress.ipynb #db46381c
 class Recorder:
     """Stores and restores the progress of the run in `folder`."""
 
     def __init__(self, folder: Path, step: Step, writes: bool = True) -> None:
-        self.folder, self.step, self.writes = folder, step, writes
+        self.folder = folder
+        self.step = step
+        self.writes = writes
+        self.metrics = folder / "metrics.jsonl"
         self.curves = folder / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
         self.position = self._restore() if (folder / "state.pt").exists() else Position()
         if writes:
-            with (folder / "metrics.jsonl").open("ab") as file:
+            with writing(self.metrics), self.metrics.open("ab") as file:
                 file.truncate(min(self.position.logged, file.tell()))
             restart = Event(step=self.position.step + 1, session_log=SessionLog(status="START"))
             self._draw([Event(file_version="brain.Event:2"), restart])
@@ -63,7 +70,7 @@ class Recorder:
         """Append the values of some steps to the metrics and the curves."""
         if not self.writes:
             return
-        with (self.folder / "metrics.jsonl").open("ab") as file:
+        with writing(self.metrics), self.metrics.open("ab") as file:
             file.writelines(
                 f"{json.dumps({'step': n} | row)}\n".encode() for n, row in rows.items()
             )
@@ -86,7 +93,7 @@ class Recorder:
             try:
                 save_file({name: tensors[name].contiguous() for name in names}, scratch)
             except SafetensorError as error:
-                raise OSError(f"{scratch} cannot be written: {error}") from None
+                raise OSError(str(error)) from None
 
     def save_state(self) -> None:
         """Keep all that resuming needs."""
@@ -101,23 +108,23 @@ class Recorder:
             try:
                 torch.save(state, scratch)
             except RuntimeError as error:
-                raise OSError(f"{scratch} cannot be written; is the disk full? {error}") from None
+                raise OSError(f"the disk may be full ({error})") from None
 
     def _restore(self) -> Position:
         file = self.folder / "state.pt"
         try:
             state = torch.load(file, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError):
+            self.step.model.load_state_dict(state["model"])
+            for optimiser, moments in zip(self.step.optimisers, state["optimisers"], strict=True):
+                optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
+            return Position(**state["position"])
+        except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError, ValueError):
             raise InputError(
-                f"{file} is damaged. Restore it, or delete it to start over."
+                f"{file} is damaged or is of another model. Restore it, or delete it to start over."
             ) from None
-        self.step.model.load_state_dict(state["model"])
-        for optimiser, moments in zip(self.step.optimisers, state["optimisers"], strict=True):
-            optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
-        return Position(**state["position"])
 
     def _draw(self, events: list[Event]) -> None:
         self.curves.parent.mkdir(exist_ok=True)
-        with self.curves.open("ab") as file:
+        with writing(self.curves), self.curves.open("ab") as file:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())

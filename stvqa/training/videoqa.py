@@ -8,7 +8,8 @@ __all__ = ['Model', 'Source', 'CENTRING_VIDEOS', 'KEPT_ON_CPU', 'VideoQAConfig',
 # %% ../../nbs/training/videoqa.ipynb #4e14a882
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -26,19 +27,23 @@ from ..baselines.mspan import MSPANConfig
 from ..baselines.vgt import VGTConfig
 from ..cog.detector import CogLong, word_vectors
 from ..data.batches import Batcher, Reading, VideoFeed, check_readable, targets
-from ..data.examples import Example, Features
+from ..data.examples import Example, FeatureInfo, Features
 from ..data.packing import pack
 from ..data.pretrained import is_siglip
 from ..data.sources import Files
+from ..data.spans import parse_span
 from ..data.tables import read_json
 from ..devices import autocast
-from ..errors import InputError, listing
-from ..evaluation.accuracy import score_examples
+from ..errors import InputError, listing, note
+from ..evaluation.accuracy import labelled, score_examples
 from ..evaluation.rationales import score_rationales
 from ..storage import write_json
 from .answering import answer_all, by_kind
-from .runs import open_run
-from .shape import Shape, count_answers, right_text
+from .fingerprints import contents, load_identities, save_identities
+from .migration import first_fingerprint
+from .paths import Move, same_place
+from .runs import move_of, open_run, read_record, reading
+from .shape import Shape, count_answers, relocated, right_text
 from .task import Batch, Records, Shard, Training, shuffled
 from .transfer import Labels, transfer
 from ..transtr.answerer import Answerer
@@ -90,7 +95,11 @@ class VideoQATask:
     """A `Task`; with `folder`, it takes its language and shape from a saved run."""
 
     def __init__(self, config: VideoQAConfig, folder: Path | None = None) -> None:
-        self.config, self.folder, self.device = config, folder, torch.device("cpu")
+        self.config = config
+        self.folder = folder
+        self.device = torch.device("cpu")
+        self.move = move_of(folder.parent) if folder else Move(None, Path())
+        self.seen: set[int] = set()  # the identities of the videos that a new model learns from
         self.splits: dict[str, tuple[list[Example], Features]] = {}
         self.batchers: dict[str, Batcher] = {}
         self.order = -1, np.arange(0)  # an epoch, and its examples
@@ -104,7 +113,9 @@ class VideoQATask:
     @cached_property
     def shape(self) -> Shape:
         if self.folder:
-            return TypeAdapter(Shape).validate_python(read_json(self.folder / "shape.json"))
+            with reading(file := self.folder / "shape.json"):
+                saved = TypeAdapter(Shape).validate_python(read_json(file))
+            return replace(saved, info=relocated(saved.info, self.move))
         examples, features = self.load("train")
         model = self.config.model
         by_text = model.scoring == "text"
@@ -119,10 +130,14 @@ class VideoQATask:
         text = self.config.text
         if text.outside:
             return _language(text.encoder)
-        if text.encoder != "words":
-            return Pretrained(text, self.folder)
+        if self.folder and text.encoder == "words":
+            with reading(self.folder / "words.json"):
+                return Words.load(self.folder, text.frozen)
         if self.folder:
-            return Words.load(self.folder, text.frozen)
+            with reading(self.folder / "text"):
+                return Pretrained(text, self.folder)
+        if text.encoder != "words":
+            return Pretrained(text)
         if isinstance(self.config.data, CogLong):
             words, vectors = list(word_vectors()), np.stack(list(word_vectors().values()))
         else:
@@ -193,20 +208,37 @@ class VideoQATask:
         source = open_run(run)
         if not (isinstance(source.task, VideoQATask) and isinstance(model, Answerer)):
             raise InputError(f"{run} answers COG questions. Start from a VideoQA run.")
-        source.task.shape.check_features(self.shape.info, "the training data")
-        if self.config.text.outside and source.config.text.encoder != self.config.text.encoder:
+        source.task.check_features(self.shape.info, "the training data")
+        text = self.config.text
+        if text.outside and not same_place(source.config.text.encoder, text.encoder):
             raise InputError(f"To start from {run}, set text.encoder={source.config.text.encoder}.")
         answers = source.task.shape.answers, self.shape.answers
         by_answer = ["head.weight", "head.bias", "head.linear.weight", "head.linear.bias"]
         by_answer += ["scorer.vocabulary", "scorer.log_prior"]
-        labelled: dict[str, Labels] = dict.fromkeys(by_answer, answers)
+        rows: dict[str, Labels] = dict.fromkeys(by_answer, answers)
         if isinstance(self.language, Words) and isinstance(source.task.language, Words):
-            labelled["text.encoder.weight"] = source.task.language.rows, self.language.rows
-        transfer(source.model(), model, labelled, str(run))
+            rows["text.encoder.weight"] = source.task.language.rows, self.language.rows
+        transfer(source.model(), model, rows, str(run))
         if model.scorer is not None:
             self._set_vocabulary(model.scorer)
+        self.seen |= source.task.trained_on() or set()
+
+    def trained_on(self) -> set[int] | None:
+        """The identities of the videos that a saved run learned from, or None if unknown."""
+        assert self.folder
+        with reading(self.folder):
+            identities = load_identities(self.folder)
+        if identities is None and read_record(self.folder.parent)["folder"]:  # not an export
+            with suppress(InputError):
+                return contents(*open_run(self.folder.parent).config.data.load("train")).identities
+        return identities
+
+    def check_features(self, info: FeatureInfo, name: str) -> None:
+        """Refuse features of another kind than the model's."""
+        self.shape.check_features(relocated(info, self.move), name)
 
     def save(self, folder: Path) -> None:
+        save_identities(folder, self.seen)
         write_json(folder / "shape.json", asdict(self.shape))
         if not self.config.text.outside:
             self.language.save(folder)
@@ -214,7 +246,7 @@ class VideoQATask:
     def batcher(self, examples: list[Example], features: Features, name: str) -> Batcher:
         """Batches of any examples that suit the model. `name` is for messages."""
         self.shape.check_questions(examples, name)
-        self.shape.check_features(features.info, name)
+        self.check_features(features.info, name)
         if 0 < sum(bool(example.options) for example in examples) < len(examples):
             raise InputError(f"In {name}, only some questions have options. Give all or none any.")
         on_gpu = self.device.type == "cuda"
@@ -244,24 +276,41 @@ class VideoQATask:
         )
 
     def prepare(self, device: torch.device) -> tuple[int, str]:
-        self.device, digest = device, sha256()
+        self.device = device
         for split in ("train", "val"):
-            examples, features = self.load(split)
+            examples, _ = self.load(split)
             if unlabelled := [example.key for example in examples if example.answer is None]:
                 raise InputError(
                     f"In {split}, {listing(unlabelled)} have no answer. Label or remove them."
                 )
-            facts = [(e.video, e.question, e.options, e.answer) for e in examples]
-            probe = features.read([examples[0].video, examples[-1].video])
-            digest.update(repr((facts, features.info)).encode() + probe.frames.round(2).tobytes())
-        if isinstance(self.config.data, Files) and self.config.data.has("test"):
-            self.load("test")  # only to hear of missing videos now rather than hours later
         if self.shape.by_text:
             check_readable(self.shape.answers, self.language, "An answer in train")
         self.batchers = {
             split: self.batcher(*self.load(split), split) for split in ("train", "val")
         }
-        return len(self.load("train")[0]), digest.hexdigest()
+        self._try_test_split()
+        train = contents(*self.load("train"))
+        val = contents(*self.load("val"))
+        self.seen = train.identities
+        if shared := len(val.identities & train.identities):
+            note(
+                f"{shared:,} of the {len(val.identities):,} videos of val are in train too, "
+                "so validation accuracy says little about new videos."
+            )
+        fingerprint = sha256(f"{train.fingerprint} {val.fingerprint}".encode()).hexdigest()
+        return len(self.load("train")[0]), fingerprint
+
+    def _try_test_split(self) -> None:
+        """Say now, and not hours later, what would stop `evaluate`."""
+        try:
+            if isinstance(self.config.data, Files) and self.config.data.has("test"):
+                self.shape.check_questions(self.load("test")[0], "test")
+        except InputError as error:
+            note(f"Training goes ahead, but the test split cannot be evaluated yet. {error}")
+
+    def first_fingerprint(self) -> str:
+        """The fingerprint for a run of format 1."""
+        return first_fingerprint(self.load)
 
     def batch(self, step: int, shard: Shard) -> Batch:
         size, recipe = len(self.batchers["train"].examples), self.config.training
@@ -299,15 +348,17 @@ class VideoQATask:
         for group in by_kind(examples):
             batcher = self.batchers.get(name) or self.batcher(group, features, name)
             answers = self.shape.answers
-            records |= answer_all(model, batcher, answers, size, shard, blank, probabilities)
+            with autocast(self.device, self.config.training.precision):
+                records |= answer_all(model, batcher, answers, size, shard, blank, probabilities)
         return records
 
     def score(self, records: Records, data: str) -> dict[str, Any]:
         examples, features = self.load(data)
-        if all(example.answer is None for example in examples):
+        if not labelled(examples, self.config.scorer):
             return {"count": len(examples), "notes": ["There are no answers to score against."]}
         predictions = {key: record["prediction"] for key, record in records.items()}
         scores = score_examples(examples, predictions, self.config.scorer)
+        scores["videos"] = len({parse_span(example.video).video for example in examples})
         if examples[0].true_frames and "frames" in records[examples[0].key]:
             groups = {kind: [e for e in examples if e.type == kind] for kind in scores["by_type"]}
             scores["rationales"] = {
