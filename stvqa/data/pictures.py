@@ -50,9 +50,9 @@ _TONE_MAPPER = VideoReformatter()
 _TONE_MAPPER_LOCK = Lock()
 
 
-def _rgb(frame: av.VideoFrame, width: int, height: int) -> av.VideoFrame:
+def _rgb(frame: av.VideoFrame, width: int, height: int, scaler: VideoReformatter) -> av.VideoFrame:
     if frame.color_trc not in _HDR_CURVES:
-        return frame.reformat(width, height, "rgb24")
+        return scaler.reformat(frame, width, height, "rgb24")
     with _TONE_MAPPER_LOCK:
         return _TONE_MAPPER.reformat(
             frame,
@@ -71,6 +71,7 @@ class Converter:
         self.path = path
         self.aspect = aspect
         self.short_side = short_side
+        self.scaler = VideoReformatter()  # setting one up costs more than using it
         self.size = (0, 0)  # upright, before scaling
 
     def __call__(self, frame: av.VideoFrame) -> Image:
@@ -81,7 +82,7 @@ class Converter:
             self.size = (frame.height, width) if transposed else (width, frame.height)
         width, height = scaled_size(self.size, self.short_side)
         if transposed:
-            image = _rgb(frame, height, width).to_ndarray().transpose(1, 0, 2)
+            image = _rgb(frame, height, width, self.scaler).to_ndarray().transpose(1, 0, 2)
         else:
-            image = _rgb(frame, width, height).to_ndarray()
+            image = _rgb(frame, width, height, self.scaler).to_ndarray()
         return np.asarray(image[::down, ::across], np.uint8)
