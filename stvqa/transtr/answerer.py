@@ -96,6 +96,10 @@ class AnswererConfig:
             )
         return self.linear(width) if self.project else nn.Identity()
 
+    def centring(self, width: int) -> nn.Module:
+        """What features of `width` pass through first. Centred ones have about unit variance."""
+        return Centre(width, width**0.5) if self.centre else nn.Identity()
+
     def linear(self, width: int) -> nn.Linear:
         """A linear map into the model's space, which starts as the identity if `aligned`."""
         layer = nn.Linear(width, self.width)
@@ -128,10 +132,7 @@ class Answerer(nn.Module):
         self.text = text
         self.quick_dropout = False
         self.word_projection = config.projection(text.width, "text encoder's vectors")
-        widths = {"frames": info.frame_width, "objects": info.object_width} if config.centre else {}
-        self.centres = nn.ModuleDict(
-            {name: Centre(width, width**0.5) for name, width in widths.items() if width}
-        )
+        self.centre = config.centring(info.frame_width)
         self.backbone = config.backbone(info)
         self.scorer = scorer
         self.head: nn.Module | None
@@ -148,6 +149,13 @@ class Answerer(nn.Module):
             with torch.no_grad():
                 config.align(self)
 
+    @property
+    def centres(self) -> dict[str, Centre]:
+        """The modules that centre "frames" and "objects". The second is the backbone's."""
+        inner = [part for part in self.backbone.modules() if isinstance(part, Centre)]
+        found = zip(("frames", "objects"), [self.centre, *inner], strict=False)
+        return {name: part for name, part in found if isinstance(part, Centre)}
+
     def forward(self, batch: dict[str, Tensor]) -> Answer:
         with QuickDropout() if self.quick_dropout and self.training else nullcontext():
             return self._answer(batch)
@@ -159,8 +167,8 @@ class Answerer(nn.Module):
         text = self.word_projection(text).flatten(0, 1)
         words = nn.functional.embedding(batch["question"], text)
         word_mask = batch["question_mask"]
-        centred = {name: centre(batch[name]) for name, centre in self.centres.items()}
-        video = Video(*(centred.get(name, batch[name]) for name in Video._fields))
+        video = Video(*(batch[name] for name in Video._fields))
+        video = video._replace(frames=self.centre(video.frames))
         passes = len(words) // len(video.frames)  # without the decoder, one for each option
         if passes > 1 and not getattr(self.backbone, "shares_video", False):
             video = Video(*(x.repeat_interleave(passes, dim=0) for x in video))

@@ -85,6 +85,7 @@ class TranSTR(nn.Module):
         self.frame_projection = config.projection(info.frame_width, "frame features")
         self.temporal = config.selection(config.k_frames)
         if self.has_objects:
+            self.centre = config.centring(info.object_width)
             self.object_encoder = ObjectEncoder(config, info.object_width)
             self.spatial = config.selection(config.k_objects)
             self.aggregate = Aggregator(sizes, config.aggregation, full)
@@ -100,7 +101,7 @@ class TranSTR(nn.Module):
 
         objects = None
         if self.has_objects:
-            features = frames.take(video.objects)
+            features = self.centre(frames.take(video.objects))
             tokens = self.object_encoder(self.drop(features), frames.take(video.boxes), video.sizes)
             mask = frames.take(video.object_mask.to(every.dtype)) > 0.5
             objects = self.spatial(tokens.flatten(0, 1), mask.flatten(0, 1), words, word_mask)

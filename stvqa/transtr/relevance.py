@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..devices import wide_unless
 from .rationalization import Selection, Selector
 
 # %% ../../nbs/transtr/relevance.ipynb #85a9400c
@@ -40,17 +41,17 @@ class Ranker(nn.Module):
     ) -> Selection:
         """Select from `tokens` (B·G, N, D): G groups of them for each question (B, L, D)."""
         dtype = self.query.weight.dtype
-        with torch.autocast(tokens.device.type, enabled=False):  # a choice is made in float32
+        with wide_unless(self.training, tokens.device):
             queries = self.queries(words.to(dtype), word_mask)
             by_question = tokens.to(dtype).reshape(len(words), -1, tokens.shape[2])
-            by_word = (by_question @ queries.mT).view(*mask.shape, -1)
+            by_word = (by_question @ queries.mT).view(*mask.shape, -1).to(dtype)
             scores = by_word.sum(-1)
             shares = scores.masked_fill(~mask, torch.finfo(dtype).min).softmax(-1) * mask
             if self.k is None:
                 return Selection(tokens, shares, mask.to(dtype), None, shares, by_word)
             k = min(self.k, tokens.shape[1])
             slots = self.selector.choose(scores.masked_fill(~mask, -torch.inf), k, self.training)
-            weights = functional.normalize((slots @ shares[..., None])[..., 0], p=1, dim=-1)
+            weights = functional.normalize((slots * shares[:, None]).sum(-1), p=1, dim=-1)
         return Selection(slots @ tokens, weights, slots.detach().sum(-1), slots, shares, by_word)
 
 # %% ../../nbs/transtr/relevance.ipynb #9ad0b7de

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..devices import wide_unless
 from .centring import Centre
 
 # %% ../../nbs/videoqa/text_scorer.ipynb #d3117b19
@@ -56,16 +57,16 @@ class TextScorer(nn.Module):
     def forward(self, decoded: Tensor, seen: Tensor | None, options: Tensor | None) -> Tensor:
         """h is `decoded` (B, D) and v is `seen` (B, image_width). `options` (B, A, ·) are raw."""
         dtype = self.log_prior.dtype
-        with torch.autocast(decoded.device.type, enabled=False):  # bfloat16 would tie options
-            answers = self.vocabulary if options is None else self.centred(options.to(dtype))
-            answers = answers.to(dtype)
+        answers = self.vocabulary if options is None else self.centred(options.to(dtype))
+        with wide_unless(self.training, decoded.device):  # bfloat16 would tie close answers
+            query = self.query(decoded.to(dtype))
+            answers = answers.to(query.dtype)
             text, image = answers.split(self.widths, -1)
-            decoded = decoded.to(dtype)
-            logits = _dot(self.query(decoded), answers)
+            logits = _dot(query, answers).to(dtype)
             if seen is not None and self.gate is not None and self.gamma is not None:
-                gate = self.gamma + _dot(self.gate(decoded), text) / SIMILARITY_SCALE
+                gate = SIMILARITY_SCALE * self.gamma + _dot(self.gate(decoded.to(dtype)), text)
                 cosine = _dot(functional.normalize(seen.to(dtype), dim=-1), image)
-                logits = logits + SIMILARITY_SCALE * gate * cosine
+                logits = logits + gate * cosine
         return logits + self.log_prior if options is None else logits
 
 
