@@ -63,6 +63,8 @@ website:
       - section: Experiments
         contents:
           - experiments/demo.ipynb
+          - experiments/msrvtt1k_accuracy.ipynb
+          - experiments/msrvtt1k_cost.ipynb
           - experiments/transtr_table1.ipynb
           - experiments/transtr_table2.ipynb
           - experiments/transtr_table3.ipynb
@@ -84,6 +86,8 @@ website:
         contents:
           - baselines/blind.ipynb
           - baselines/mean_pooled.ipynb
+          - baselines/zero_shot.ipynb
+          - baselines/smolvlm.ipynb
           - baselines/graphs.ipynb
           - baselines/mspan.ipynb
           - baselines/eigv.ipynb
@@ -93,6 +97,11 @@ website:
         contents:
           - data/examples.ipynb
           - data/tables.ipynb
+          - data/table_files.ipynb
+          - data/forms.ipynb
+          - data/columns.ipynb
+          - data/options.ipynb
+          - data/keys.ipynb
           - data/answers.ipynb
           - data/annotations.ipynb
           - data/spans.ipynb
@@ -129,6 +138,8 @@ website:
         contents:
           - evaluation/accuracy.ipynb
           - evaluation/intervals.ipynb
+          - evaluation/predictions.ipynb
+          - evaluation/replies.ipynb
           - evaluation/scoring.ipynb
           - evaluation/grounding.ipynb
           - evaluation/rationales.ipynb
@@ -149,6 +160,7 @@ website:
           - reproduce/runner.ipynb
           - reproduce/places.ipynb
           - reproduce/scales.ipynb
+          - reproduce/footage.ipynb
           - reproduce/jobs.ipynb
           - reproduce/study.ipynb
           - reproduce/comparison.ipynb

@@ -320,7 +320,7 @@ def demo(
 def reproduce(
     name: Annotated[str, Argument(help="An experiment, the start of some names, or all.")] = "all",
     scale: Annotated[
-        str | None, Option(help="smoke, laptop or paper. [default: settings.ini]")
+        str | None, Option(help="smoke, laptop, footage or paper. [default: settings.ini]")
     ] = None,
     out: Annotated[Path | None, Option(help="One folder for runs, tables and figures.")] = None,
     parameter: Annotated[list[str] | None, Option("--parameter", "-p", metavar="KEY VALUE")] = None,

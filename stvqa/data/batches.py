@@ -191,7 +191,8 @@ class Batcher:
             self.encode_words([text for each in self.texts for text in each])
         options = list(dict.fromkeys(option for e in self.examples for option in e.options))
         if self.encode_answers and options:
-            self.options = dict(zip(options, self.encode_answers(options), strict=True))
+            with torch.autocast("cpu", enabled=False):  # which cannot join float16 tensors
+                self.options = dict(zip(options, self.encode_answers(options), strict=True))
         self.encoded = True
 
     def __call__(self, numbers: Sequence[int]) -> dict[str, Tensor]:
@@ -226,7 +227,9 @@ class Batcher:
             rows = [
                 self.options[each[min(n, len(each) - 1)]] for each in offered for n in range(most)
             ]
-            batch["option_vectors"] = torch.stack(rows).unflatten(0, (-1, most)).float()
+            batch["option_vectors"] = torch.stack([x.float() for x in rows]).unflatten(
+                0, (-1, most)
+            )
         return batch
 
 

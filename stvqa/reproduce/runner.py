@@ -105,6 +105,10 @@ def _plan(name: str, parameters: Mapping[str, Any]) -> dict[Path, dict[str, Any]
     if not files:
         raise InputError(f"No experiment starts with {name}. They are {', '.join(every)}.")
     known = {file: papermill.inspect_notebook(str(file)) for file in files}
+    scale = str(parameters["scale"]).lower()  # a notebook lists its scales beside the parameter
+    known = {file: keys for file, keys in known.items() if scale in keys["scale"]["help"]}
+    if not known:
+        raise InputError(f"{name} has no {scale} scale. The guide to reproducing lists each one's.")
     names = dict.fromkeys(key for each in known.values() for key in each)
     if unknown := [key for key in parameters if key not in names]:
         raise InputError(f"{name} has no parameter {listing(unknown)}. It has {', '.join(names)}.")
@@ -124,7 +128,8 @@ def reproduce(
     """Run the experiment `name`, those that start with it, or "all". A repeated call resumes."""
     given = {key: value for key, value in [("scale", scale), ("out", out), ("gpus", gpus)] if value}
     values = {"scale": load_settings().scale, **(parameters or {}), **given}
-    plan, places = _plan(name, values), Places.of(str(values["scale"]), values.get("out", ""))
+    places = Places.of(str(values["scale"]), values.get("out", ""))
+    plan = _plan(name, values)
     at_once = min(4, _cores()) if places.scale == "smoke" else 1
 
     def attempt(file: Path) -> str:

@@ -15,15 +15,17 @@ from typing import Any
 
 import pandas as pd
 import torch
+from filelock import FileLock
 from IPython.display import Image, Markdown
 from matplotlib.figure import Figure
 
 from ..errors import InputError
 from ..report.plots import save_figure
 from ..report.tables import as_markdown, write_table
+from .footage import make_msrvtt1k, make_stand_in
 from .jobs import Outcome, outcome, train_all
 from .places import Places
-from .scales import check_data, data_name, scaled
+from .scales import FOOTAGE, STAND_IN, check_data, data_name, scaled
 from ..settings import bundled, load_settings
 from ..storage import write_json
 from ..training.overrides import override
@@ -44,6 +46,7 @@ class Runs:
     def __init__(self, places: Places, data: str, seeds: int, changes: str, gpus: object) -> None:
         self.places, self.scale, self.used = places, places.scale, dict[Path, None]()
         self.data = Path(str(data) if data else load_settings().data).expanduser().resolve()
+        self.has_footage = False
         self.seeds = seeds or (1 if self.scale == "smoke" else 3)
         self.changes, self.gpus = _changes(str(changes)), str(gpus).replace(",", " ").split()
         if not (isinstance(seeds, int) and 0 <= seeds <= 100):
@@ -61,7 +64,14 @@ class Runs:
 
     def config(self, source: str = "nextqa", changes: Changes | None = None) -> Any:
         """The settings of `source` at this scale, with the user's changes and then `changes`."""
+        if self.scale == "smoke" and source in FOOTAGE:
+            self.data = self.places.runs / STAND_IN
         base = override(scaled(self.scale, source, self.data), self.changes)
+        if (self.scale == "footage" or source in FOOTAGE) and not self.has_footage:
+            self.data.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.data / ".msrvtt1k.lock"):
+                (make_stand_in if self.scale == "smoke" else make_msrvtt1k)(self.data)
+            self.has_footage = True
         return override(base, changes or {})
 
     def check(self, *sources: str) -> None:
@@ -129,7 +139,10 @@ def provenance(scale: str, seeds: int, runs: Sequence[Path]) -> dict[str, Any]:
     caption = f"Measured at the {scale} scale" + (
         f" ({data}; {seeds} seed{'s' * (seeds > 1)}; {hardware})." if runs else "."
     )
-    caption += " COG-Long is generated, and its features are simulated." * ("COG-Long" in data)
+    if "COG-Long" in data:
+        caption += " COG-Long is generated, and its features are simulated."
+    if any(getattr(open_run(run).config.model, "aligned", False) for run in runs):
+        caption += " Models begin from a hand-made start, which the paper lacks."
     if scale == "laptop" and "COG " in data:
         caption += " Runs are short and use our guidance, unlike the papers'."
     caption += " A smoke run only shows that the code runs." * (scale == "smoke")
