@@ -6,11 +6,9 @@
 __all__ = ['train', 'evaluate', 'ask', 'explain', 'explore']
 
 # %% ../nbs/api.ipynb #9154a5d1
-import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from hashlib import sha256
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -18,19 +16,26 @@ from typing import Any
 from .asking import VideoQA, stored_footage, videoqa_task
 from .devices import pick_device
 from .errors import InputError, listing
-from .evaluation.accuracy import grade
+from .evaluation.accuracy import grade, labelled
 from .evaluation.grounding import read_true_spans, score_grounding, span_from_frames
 from .report.explanation import Explanation, explain_examples
 from .report.explorer import Explorer, answer_slide, trace_slide
 from .report.trace import watch
-from .settings import bundled
-from .storage import write_json
+from .storage import check_output, write_json
 from .training.cog import CogTask
 from .training.loop import Workers, fit
 from .training.migration import preset_then
+from stvqa.training.outputs import (
+    check_predictions_file,
+    data_files,
+    files_at,
+    spans_file,
+    usual_file,
+)
 from .training.overrides import override
 from .training.presets import preset
 from .training.runs import Run, flatten, open_run, read_record
+from .training.scorecard import scorecard
 from .training.task import Records
 
 # %% ../nbs/api.ipynb #e6108a7b
@@ -56,24 +61,37 @@ def evaluate(
     `changes` points the run at other data, as in `{"data.features": "test.h5"}`.
     With NExT-GQA's `true_spans`, spans are made from the kept frames and scored too.
     """
-    opened, workers, data = _reopen(run, changes), Workers(device), str(data)
-    model, precision = opened.model(workers.device), opened.config.training.precision
-    records = workers.predict(opened.task, model, data, precision)
-    scores = opened.task.score(records, data)
-    spans = _ground(opened, data, records, true_spans, scores) if true_spans else None
-    if file := Path(out) if out else _prediction_file(opened, data, changes):
+    data = str(data)
+    original = open_run(run)
+    opened = _changed(original, changes)
+    file = Path(out) if out else usual_file(opened, data, bool(changes))
+    if file:
+        for each in [file, spans_file(file)] if true_spans else [file]:
+            named = (found for place in (data, true_spans) if place for found in files_at(place))
+            inputs = chain(named, data_files(opened.config), data_files(original.config))
+            check_predictions_file(each, inputs)
+    truth = read_true_spans(true_spans) if true_spans else None
+
+    workers = Workers(device)
+    records = workers.predict(opened.task, opened.model(workers.device), data, opened.precision)
+    if file and workers.first:
+        write_json(file, records, indent=None)
+    try:
+        scores = scorecard(opened, data, records)
+        spans = None if truth is None else _ground(opened, data, records, truth, scores)
+    except InputError as error:
+        raise InputError(f"{error} The predictions are in {file}." if file else error) from None
+    if file:
         scores["predictions"] = str(file)
-        if workers.first:
-            write_json(file, records, indent=None)
-            if spans:
-                write_json(file.with_name(f"{file.stem}-spans.json"), spans, indent=None)
+        if spans and workers.first:
+            write_json(spans_file(file), spans, indent=None)
     return scores
 
 # %% ../nbs/api.ipynb #74d4c8de
-def _reopen(run: str | Path, changes: Mapping[str, Any] | None) -> Run:
-    opened = open_run(run)
+def _changed(opened: Run, changes: Mapping[str, Any] | None) -> Run:
     config = override(opened.config, changes or {})
-    old, free = flatten(opened.config), ("data.", "training.precision", "training.batch")
+    old = flatten(opened.config)
+    free = "data.", "training.precision", "training.batch"
     if fixed := [
         k for k, v in flatten(config).items() if v != old.get(k) and not k.startswith(free)
     ]:
@@ -84,26 +102,18 @@ def _reopen(run: str | Path, changes: Mapping[str, Any] | None) -> Run:
     return replace(opened, config=config)
 
 
-def _prediction_file(run: Run, data: str, changes: Mapping[str, Any] | None) -> Path | None:
-    if run.folder.is_relative_to(bundled("data/checkpoints")) or not os.access(run.folder, os.W_OK):
-        return None
-    if changes or data not in ("train", "test"):  # val.json is training's own record
-        source = repr((data if data == "val" else Path(data).resolve(), run.config))
-        data = f"{Path(data).stem}-{sha256(source.encode()).hexdigest()[:8]}"
-    return run.folder / "predictions" / f"{data}.json"
-
-
 def _ground(
-    run: Run, data: str, records: Records, true_spans: str | Path, scores: dict[str, Any]
+    run: Run, data: str, records: Records, truth: Mapping[str, Any], scores: dict[str, Any]
 ) -> dict[str, tuple[float, float]]:
     """Make a span for each question that has a true one, and add their scores to `scores`."""
     examples, features = videoqa_task(run).load(data)
-    truth = read_true_spans(true_spans)
+    examples = labelled(examples, run.config.scorer) or examples
     spans = {}
     for key in (key for key in truth if key in records):
         if "frames" not in records[key]:
             raise InputError(f"{run.folder} selects no frames, so it has no spans to score.")
-        duration, count = truth[key].duration, features.info.frames
+        duration = truth[key].duration
+        count = features.info.frames
         times = [(frame + 0.5) * duration / count for frame in records[key]["frames"]]
         spans[key] = span_from_frames(times, records[key]["frame_scores"], duration, count)
     predictions = {key: record["prediction"] for key, record in records.items()}
@@ -150,14 +160,33 @@ def _explain(
 
 # %% ../nbs/api.ipynb #0ee98c5e
 def explore(
-    run: str | Path, data: str | Path = "test", count: int = 24, videos: str | Path | None = None
+    run: str | Path,
+    data: str | Path = "test",
+    count: int = 24,
+    videos: str | Path | None = None,
+    changes: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
 ) -> Explorer:
-    """A widget of `count` answers of a VideoQA run, or traces of a SAMNet run."""
-    opened = open_run(run)
-    if not isinstance(opened.task, CogTask):
-        return Explorer([answer_slide(each) for each in _explain(opened, str(data), count, videos)])
+    """A widget of `count` answers of a VideoQA run, or traces of a SAMNet run.
+
+    `changes` points the run at other data. With `out`, the page is saved there too.
+    """
+    if out:
+        check_output(out, (".html", ".htm"), [data])
+    opened = _changed(open_run(run), changes)
+    if isinstance(opened.task, CogTask):
+        explorer = _traces(opened.task, opened.model(), str(data), count)
+    else:
+        explanations = _explain(opened, str(data), count, videos)
+        explorer = Explorer([answer_slide(each) for each in explanations])
+    if out:
+        explorer.save(out)
+    return explorer
+
+# %% ../nbs/api.ipynb #f23952aa
+def _traces(task: CogTask, model: Any, data: str, count: int) -> Explorer:
     families = defaultdict(list)  # official files list one family after another
-    for example in islice(opened.task.examples(str(data)), 200 * count):
+    for example in islice(task.examples(data), 200 * count):
         families[example.family].append(example)
-    mixed, model = filter(None, chain(*zip_longest(*families.values()))), opened.model()
+    mixed = filter(None, chain(*zip_longest(*families.values())))
     return Explorer([trace_slide(watch(each, model), each.family) for each in islice(mixed, count)])

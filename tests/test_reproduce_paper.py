@@ -9,8 +9,8 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+from spelling import write_encoder
 
-from stvqa.bench.transtr import write_text_encoder
 from stvqa.errors import InputError
 from stvqa.reproduce.complexity import rescored_marks, split_rows
 from stvqa.reproduce.rescoring import rescore
@@ -89,13 +89,13 @@ def stand_ins(reference, data, rows=None):
     keys = json.loads((reference / "predictions/causalvid_test_TranSTR.json").read_bytes())
     videos = list(dict.fromkeys(key.rpartition("_")[0] for key in keys))
     write_causal(data / "causalvid", videos[: (rows or 1200) // 4])
-    write_text_encoder(data / "text", WIDTH, 1, 100)
+    write_encoder(data / "text", WIDTH)
     changes = [f"text.encoder={data / 'text'}", "text.pretrained=false", "training.steps=3"]
     changes += [f"model.width={WIDTH}", "model.heads=1", "model.feed_forward=16"]
     return shlex.join([*changes, "training.batch=8", "precision=fp32"])
 
 
-def test_all_four_data_sets_train_and_score(reference, tmp_path):
+def test_all_four_data_sets_train_and_score(reference, tmp_path, caplog):
     changes = stand_ins(reference, tmp_path / "data", rows=40)
     study = Study("paper", "paper", tmp_path / "out", tmp_path / "data", 1, changes)
     for dataset in NAMES:
@@ -108,9 +108,10 @@ def test_all_four_data_sets_train_and_score(reference, tmp_path):
     pd.read_csv(test).head(7).to_csv(test, index=False)
     assert study.outcomes({"TranSTR": {}}, "msvd")["TranSTR"][0].scores["count"] == 7
     train = tmp_path / "data/msvd/train.csv"  # and other training questions are noticed
+    before = study.runs({"TranSTR": {}}, "msvd")
     pd.read_csv(train).head(30).to_csv(train, index=False)
-    with pytest.raises(InputError, match="data has changed"):
-        study.runs({"TranSTR": {}}, "msvd")
+    assert study.runs({"TranSTR": {}}, "msvd") != before
+    assert "since the data changed (train)" in caplog.text
 
 
 def test_all_missing_data_is_listed_before_training(tmp_path):

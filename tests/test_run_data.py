@@ -2,13 +2,12 @@
 
 import json
 import shutil
-import string
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from transformers import BertConfig, BertModel, BertTokenizer
+from spelling import write_encoder
 
 from stvqa.api import evaluate, explore, train
 from stvqa.data.sources import Files
@@ -30,22 +29,6 @@ def write_store(file, edit=None, **encoders):
     if edit:
         arrays[edit][2, 5] /= 2
     write_features(file, [f"v{n}" for n in range(6)], from_arrays(**arrays), **encoders)
-
-
-def write_encoder(folder):
-    """A tiny BERT that spells English."""
-    letters = string.ascii_lowercase + string.digits
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{x}" for x in letters)]
-    BertTokenizer({token: n for n, token in enumerate(tokens)}).save_pretrained(folder)
-    BertModel(
-        BertConfig(
-            vocab_size=len(tokens),
-            hidden_size=16,
-            num_hidden_layers=1,
-            num_attention_heads=1,
-            intermediate_size=16,
-        )
-    ).save_pretrained(folder)
 
 
 @pytest.fixture

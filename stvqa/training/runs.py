@@ -88,12 +88,15 @@ class Run:
     folder: Path
     config: Any
 
+    @property
+    def precision(self) -> str:
+        """The number format that it answers in."""
+        return "bf16" if self.config.training.precision == "bf16" else "fp32"
+
     @cached_property
     def task(self) -> Task:
         """The task, set for answering."""
-        training = self.config.training
-        if training.precision == "auto":
-            training = replace(training, precision="fp32")
+        training = replace(self.config.training, precision=self.precision)
         task: Task = replace(self.config, training=training).task(self.folder / "assets")
         return task
 

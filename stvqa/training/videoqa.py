@@ -354,11 +354,13 @@ class VideoQATask:
 
     def score(self, records: Records, data: str) -> dict[str, Any]:
         examples, features = self.load(data)
+        videos = len({parse_span(example.video).video for example in examples})
         if not labelled(examples, self.config.scorer):
-            return {"count": len(examples), "notes": ["There are no answers to score against."]}
+            notes = ["There are no answers to score against."]
+            return {"count": len(examples), "videos": videos, "notes": notes}
         predictions = {key: record["prediction"] for key, record in records.items()}
         scores = score_examples(examples, predictions, self.config.scorer)
-        scores["videos"] = len({parse_span(example.video).video for example in examples})
+        scores["videos"] = videos
         if examples[0].true_frames and "frames" in records[examples[0].key]:
             groups = {kind: [e for e in examples if e.type == kind] for kind in scores["by_type"]}
             scores["rationales"] = {
