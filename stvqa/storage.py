@@ -65,7 +65,9 @@ def replacing(path: Path) -> Iterator[Path]:
     _check_is_file(path)
     target = Path(os.path.realpath(path))  # a symbolic link stays, and its file is replaced
     with writing(path), _scratch_folder(target) as folder:
-        scratch = folder / path.name
+        scratch = (
+            folder / f".partial-{path.name[-50:]}"
+        )  # hidden from searches, with the same suffix
         scratch.touch()
         plain_mode = scratch.stat().st_mode
         scratch.unlink()

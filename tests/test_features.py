@@ -304,6 +304,18 @@ def test_a_digest_covers_the_rows_of_its_videos_and_no_more(tmp_path, field):
     assert digest("f.h5") != digest("g.h5")
 
 
+def test_a_digest_of_untouched_files_is_read_once(tmp_path, monkeypatch):
+    path = write_features(tmp_path / "f.h5", "ab", from_arrays(numbered([1, 2], 4)))
+    monkeypatch.setattr("time.time", lambda: path.stat().st_ctime + 3)
+    first = open_features(path).digest("ab")
+    assert first not in (open_features(path).digest("a"), open_features(path, count=2).digest("ab"))
+    with monkeypatch.context() as patch:
+        patch.setattr("stvqa.data.features.FileFeatures.read", None)
+        assert open_features(path).digest("ba") == first
+    write_features(path, "ab", from_arrays(numbered([1, 3], 4)))
+    assert open_features(path).digest("ab") != first
+
+
 def test_a_guessed_frame_size_is_pointed_out(tmp_path, caplog):
     frames = h5(tmp_path / "f.h5", ids=[1], feat=numbered([1], 16))
     objects = h5(tmp_path / "o.h5", ids=[1], **objects_of([1]))

@@ -36,7 +36,7 @@ from ..storage import WriteError, check_output, writing
 
 # %% ../../nbs/data/extraction.ipynb #f3d74d48
 Result = TypeVar("Result")
-AHEAD_BYTES = 400_000_000
+AHEAD_BYTES = 200_000_000
 
 
 def _in_background(work: Callable[[], Result]) -> Future[Result]:

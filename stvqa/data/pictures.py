@@ -50,9 +50,7 @@ _TONE_MAPPER = VideoReformatter()
 _TONE_MAPPER_LOCK = Lock()
 
 
-def _rgb(frame: av.VideoFrame, width: int, height: int, scaler: VideoReformatter) -> av.VideoFrame:
-    if frame.color_trc not in _HDR_CURVES:
-        return scaler.reformat(frame, width, height, "rgb24")
+def _tone_mapped(frame: av.VideoFrame, width: int, height: int) -> av.VideoFrame:
     with _TONE_MAPPER_LOCK:
         return _TONE_MAPPER.reformat(
             frame,
@@ -71,7 +69,8 @@ class Converter:
         self.path = path
         self.aspect = aspect
         self.short_side = short_side
-        self.scaler = VideoReformatter()  # setting one up costs more than using it
+        self.colours = VideoReformatter()  # setting one up costs more than using it
+        self.scaler = VideoReformatter()
         self.size = (0, 0)  # upright, before scaling
 
     def __call__(self, frame: av.VideoFrame) -> Image:
@@ -82,7 +81,13 @@ class Converter:
             self.size = (frame.height, width) if transposed else (width, frame.height)
         width, height = scaled_size(self.size, self.short_side)
         if transposed:
-            image = _rgb(frame, height, width, self.scaler).to_ndarray().transpose(1, 0, 2)
+            image = self._rgb(frame, height, width).to_ndarray().transpose(1, 0, 2)
         else:
-            image = _rgb(frame, width, height, self.scaler).to_ndarray()
+            image = self._rgb(frame, width, height).to_ndarray()
         return np.asarray(image[::down, ::across], np.uint8)
+
+    def _rgb(self, frame: av.VideoFrame, width: int, height: int) -> av.VideoFrame:
+        if frame.color_trc in _HDR_CURVES:
+            return _tone_mapped(frame, width, height)
+        rgb = self.colours.reformat(frame, format="rgb24")
+        return self.scaler.reformat(rgb, width, height, interpolation="LANCZOS")
