@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from .asking import VideoQA
 from .data.annotations import read_questions
+from .data.columns import Columns
 from .data.examples import Example, Features, OneVideo
 from .data.features import FileFeatures, open_features
 from .data.names import locate_videos
@@ -25,7 +26,7 @@ from .data.spans import parse_span, span_name
 from .data.tables import TABLE_SUFFIXES, write_rows
 from .devices import autocast
 from .errors import InputError, listing, note
-from .evaluation.accuracy import grade, score_examples
+from .evaluation.accuracy import grade, labelled, score_examples
 from .storage import check_output
 from .training.task import Shard
 
@@ -114,16 +115,19 @@ def predict(
     features: str | Path | None = None,
     skip_missing: bool = False,
     device: str = "auto",
+    columns: Columns = None,
+    answers: str = "auto",
 ) -> dict[str, Any]:
     """Answer a table of questions into the table `out`, and return what was done.
 
     Videos are found in the folder `videos`, in the store `features`, or in the run's own data.
-    With `skip_missing`, the rows of those that are nowhere are left blank.
+    With `skip_missing`, the rows of those that are nowhere are left blank. `columns` and
+    `answers` say how to read the table, as `data.columns` and `data.answers` do.
     """
     check_output(out, TABLE_SUFFIXES, [questions])
     qa = VideoQA(run, device)
     scorer = qa.run.config.scorer
-    examples, table = read_questions(questions, scorer)
+    examples, table = read_questions(questions, scorer, None, columns, answers)
     qa.check(examples, str(questions))
     by_video = defaultdict(list)
     for example in examples:
@@ -159,7 +163,7 @@ def predict(
 
     summary = {"out": str(out), "answered": len(records), "blank": len(examples) - len(records)}
     summary |= {"videos_extracted": len(fresh) - len(failed), "videos_stored": len(stored)}
-    labelled = [e for e in examples if e.key in records and e.answer is not None]
+    scored = labelled([example for example in examples if example.key in records], scorer)
     predictions = {key: record["prediction"] for key, record in records.items()}
-    scores = score_examples(labelled, predictions, scorer) if labelled else {}
+    scores = score_examples(scored, predictions, scorer) if scored else {}
     return summary | scores | {"missing": missing, "failed": failed}

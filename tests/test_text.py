@@ -6,9 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_model, save_model
 
+from stvqa.api import ask, train
 from stvqa.bench.transtr import write_text_encoder
+from stvqa.data.clips import write_tiny_siglip
 from stvqa.data.packing import pack
+from stvqa.errors import InputError
 from stvqa.transtr.text import Pretrained, TextConfig
+from stvqa.videoqa.frozen_text import FrozenText
 from stvqa.videoqa.text_encoders import PretrainedEncoder, packable
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -107,3 +111,45 @@ def test_a_saved_encoder_comes_back_whole_from_its_weights(family, tmp_path):
     load_model(again, tmp_path / "weights")
     inputs = [torch.from_numpy(x) for x in pack(TEXTS, language.pad, language.row)[:3]]
     assert torch.equal(first(*inputs), again(*inputs))
+
+
+def tiny_model(folder, family):
+    if family == "siglip":
+        return write_tiny_siglip(folder)
+    write_text_encoder(folder / family, 16, 1, 30)  # for its tokenizer, which adds a start token
+    sizes = SIZES | {"intermediate_size": 16, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(folder / family)
+    return str(folder / family)
+
+
+@pytest.mark.parametrize("name", ["custom", "custom-paper"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "siglip"])
+def test_causal_and_siglip_encoders_tell_options_apart(own_data, tmp_path, family, name):
+    rows = [f"v{n},w1 w2,{n % 2},w3,w4 w5" for n in range(6)]
+    for split in ("train", "val", "test"):
+        (tmp_path / f"data/{split}.csv").write_text(
+            "\n".join(["video,question,answer,a0,a1", *rows])
+        )
+    train(name, tmp_path / "run", own_data | {"encoder": tiny_model(tmp_path, family)})
+    answer = ask(tmp_path / "run", "v0", "w1 w2", ["w3", "w4 w5", "w4 w6"])
+    assert len({round(share, 6) for share in answer.probabilities.values()}) == 3
+
+
+def test_siglip_text_is_padded_and_pooled_as_siglip_does(tmp_path):
+    name = write_tiny_siglip(tmp_path)
+    language = Pretrained(TextConfig(name))
+    frozen = FrozenText(language, language.encoder, torch.device("cpu"), "fp32")
+    ours = frozen.sentences(language.tokenise(["A Dog", "two cats on a mat"]))
+    padding = {"padding": "max_length", "max_length": 64, "return_tensors": "pt"}
+    tokens = language.tokenizer(["a dog", "two cats on a mat"], **padding).input_ids
+    theirs = transformers.AutoModel.from_pretrained(name).text_model(tokens).pooler_output
+    torch.testing.assert_close(ours.float(), theirs, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["vit", "clip", "bart"])
+def test_other_models_are_refused_by_name(tmp_path, family):
+    write_text_encoder(tmp_path, 16, 1, 30)
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=f"is a {family} model"):
+        Pretrained(TextConfig(str(tmp_path)))

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..cog.detector import SimulatedFeatures
 from ..cog.render import render
 from ..data.answers import normalise_answer
+from ..data.batches import bare
 from ..data.examples import Example, Features, VideoFeatures
 from ..data.objects import WINDOWS
 from ..devices import autocast
@@ -183,7 +184,9 @@ def _frames(
     if rationale is None:  # the model selects nothing
         rationale = Rationale(*torch.zeros(2, 1, count), *torch.zeros(2, 1, count, 0))
     why = Rationale._make(x if x is None else x[0].float().cpu() for x in rationale)
-    pieces = task.language.pieces(example.question)
+    pieces = task.language.pieces(
+        bare(example.question) if task.shape.by_text else example.question
+    )
 
     def boxes(t: int) -> list[Box]:
         scores = why.object_scores[t]

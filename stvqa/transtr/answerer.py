@@ -18,7 +18,7 @@ from ..data.examples import FeatureInfo
 from ..data.packing import Packed
 from ..errors import InputError
 from .attention import Attention, Block, Sizes
-from .decoder import ChoiceDecoder, OpenDecoder, read_out
+from .decoder import ChoiceDecoder, OpenDecoder, QuestionEnds, read_out
 from .dropout import QuickDropout
 from .reasoning import Aggregator, weighted_mean
 from ..videoqa.centring import Centre
@@ -74,12 +74,12 @@ class AnswererConfig:
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     decoder: bool = True  # False joins each option to the question instead
     candidate: Literal["answer", "question+answer"] = "answer"  # the text behind a query
-    open_query: Literal["learned", "question"] = "learned"  # for open-ended questions
+    open_query: Literal["learned", "question", "ends"] = "learned"  # for open-ended questions
     project: bool = True  # False takes text and frame features as they are
     aligned: bool = False  # words and features share one space from the start
     scoring: Literal["head", "text"] = "head"  # "text" scores any answer by its frozen vectors
     similarity: bool = True  # with "text" and SigLIP features, add the video's cosine with it
-    centre: bool = False  # subtract the training mean from normalised features
+    centre: bool = False  # take the training mean from features, and normalise them and words
     feature_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # before features are projected
 
     def sizes(self) -> Sizes:
@@ -135,6 +135,11 @@ class Answerer(nn.Module):
         self.centre = config.centring(info.frame_width)
         self.backbone = config.backbone(info)
         self.scorer = scorer
+        self.word_norm = nn.LayerNorm(config.width) if config.centre else nn.Identity()
+        has_query = config.decoder and answers is not None
+        self.ends = (
+            QuestionEnds(config.width) if has_query and config.open_query == "ends" else None
+        )
         self.head: nn.Module | None
         learned = config.open_query == "learned"
         if scorer is not None:
@@ -164,7 +169,7 @@ class Answerer(nn.Module):
         text = batch.get("text")  # frozen text comes encoded
         if text is None:
             text = self.text(batch["tokens"], batch["positions"], batch["segments"])
-        text = self.word_projection(text).flatten(0, 1)
+        text = self.word_norm(self.word_projection(text)).flatten(0, 1)
         words = nn.functional.embedding(batch["question"], text)
         word_mask = batch["question_mask"]
         video = Video(*(batch[name] for name in Video._fields))
@@ -180,7 +185,7 @@ class Answerer(nn.Module):
             pooled = weighted_mean(memory, weights)
             output = read_out(self.head, pooled).view(len(words) // passes, -1)
         elif isinstance(self.head, OpenDecoder):
-            output = self.head(weighted_mean(words, word_mask), memory, weights)
+            output = self.head((self.ends or weighted_mean)(words, word_mask), memory, weights)
         else:
             options = nn.functional.embedding(batch["options"], text)
             output = self.head(options, batch["option_mask"], memory, weights)
