@@ -8,7 +8,6 @@ __all__ = ['train', 'evaluate', 'ask', 'explain', 'explore']
 # %% ../nbs/api.ipynb #9154a5d1
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,7 @@ from .training.loop import Workers, fit
 from .training.migration import preset_then
 from stvqa.training.outputs import (
     check_predictions_file,
+    check_replaceable,
     data_files,
     files_at,
     spans_file,
@@ -66,10 +66,14 @@ def evaluate(
     opened = _changed(original, changes)
     file = Path(out) if out else usual_file(opened, data, bool(changes))
     if file:
-        for each in [file, spans_file(file)] if true_spans else [file]:
-            named = (found for place in (data, true_spans) if place for found in files_at(place))
-            inputs = chain(named, data_files(opened.config), data_files(original.config))
-            check_predictions_file(each, inputs)
+        inputs = [Path(true_spans)] if true_spans else []
+        if out:
+            inputs += [*files_at(data), *data_files(opened.config), *data_files(original.config)]
+        check_predictions_file(file, inputs)
+        if out:
+            check_replaceable(file)
+        if true_spans:
+            check_predictions_file(spans_file(file), inputs)
     truth = read_true_spans(true_spans) if true_spans else None
 
     workers = Workers(device)
@@ -99,7 +103,7 @@ def _changed(opened: Run, changes: Mapping[str, Any] | None) -> Run:
             f"A trained run keeps its {listing(fixed)}. "
             "Only data.*, training.batch and training.precision may change."
         )
-    return replace(opened, config=config)
+    return Run.of(opened.folder, config)
 
 
 def _ground(

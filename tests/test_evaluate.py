@@ -6,12 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from spelling import write_encoder
 
 from stvqa.api import evaluate, explore, train
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
 from stvqa.training.loop import Workers
 from stvqa.training.runs import export_run, open_run
+from stvqa.transtr.attention import attention_map
+from stvqa.transtr.rationalization import Selector
+from stvqa.transtr.relevance import Ranker
 
 NAMES = [f"v{n}" for n in range(6)]
 
@@ -107,6 +112,7 @@ def test_a_bad_output_is_refused_before_any_work(run, monkeypatch):
     Path("val.csv").unlink()
     for name in ("asked.json", "val.json"):
         Path(name).write_text(json.dumps(rows))
+    Path("labels.json").write_text('{"v3_0": 1}')
     Path("link.json").symlink_to("features.h5")
     before = {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
     monkeypatch.setattr(Workers, "predict", None)
@@ -115,6 +121,7 @@ def test_a_bad_output_is_refused_before_any_work(run, monkeypatch):
         "one of the inputs": ["asked.json", "val.json", "link.json", "features.h5"],
         "a file of the run": ["run/run.json", "run/assets/shape.json", "run/predictions/val.json"],
         "must end in .json": ["run/weights.safetensors", "answers.txt"],
+        "other than predictions": ["labels.json"],
         "a folder": [".", "run"],
     }
     for message, outputs in refusals.items():
@@ -160,3 +167,31 @@ def test_answers_and_kept_frames_do_not_depend_on_the_machine(settings, monkeypa
         records = Path(evaluate("run", device="cpu")["predictions"]).read_text()
         found.append((records, explore("run").page()))
     assert found[0] == found[1] and open_run("run").config.training.precision == "auto"
+
+
+def test_selection_scores_are_computed_in_float32_under_autocast():
+    torch.manual_seed(0)
+    tokens = torch.randn(2, 6, 16)
+    words = torch.randn(2, 3, 16)
+    ranker = Ranker(16, 2, Selector("hard")).eval()
+
+    def scores():
+        masks = [torch.ones(x.shape[:2], dtype=torch.bool) for x in (tokens, words)]
+        return attention_map(tokens, words, None), ranker(tokens, masks[0], words, masks[1]).scores
+
+    with torch.autocast("cpu", torch.bfloat16):
+        narrow = scores()
+    torch.testing.assert_close(narrow, scores(), rtol=0, atol=0)
+
+
+def test_a_damaged_tokenizer_is_named(settings):
+    write_encoder("encoder")
+    train("custom-paper", "run", settings | {"encoder": "encoder"})
+    damage = dict.fromkeys(["config.json", "tokenizer.json"], ("", "[1]", "{}"))
+    damage |= {"tokenizer_config.json": ("", "[1]"), "pooling.json": ("",)}
+    for name, contents in damage.items():
+        for content in contents:
+            copy = Path(shutil.copytree("run", "copy", dirs_exist_ok=True))
+            (copy / "assets/text" / name).write_text(content)
+            with pytest.raises(InputError, match="copy"):
+                evaluate(copy)

@@ -96,7 +96,9 @@ def test_bad_parameters_are_named(bad, monkeypatch):
 def test_a_failing_notebook_stops_no_other(tmp_path, monkeypatch):
     kernel = {"kernelspec": {"name": "python3", "display_name": "python3", "language": "python"}}
     cell = nbformat.v4.new_code_cell
-    declared = cell('scale: str = "smoke"\nout: str = ""', metadata={"tags": ["parameters"]})
+    declared = cell(
+        'scale: str = "smoke"  # smoke\nout: str = ""', metadata={"tags": ["parameters"]}
+    )
     for name, code in {"a": "1 / 0", "b": "open(out + '/ran', 'w').close()"}.items():
         notebook = nbformat.v4.new_notebook(cells=[declared, cell(code)], metadata=kernel)
         nbformat.write(notebook, tmp_path / f"{name}.ipynb")

@@ -125,7 +125,9 @@ def test_all_missing_data_is_listed_before_training(tmp_path):
 def test_the_authors_predictions_give_their_split_by_length(reference, tmp_path):
     shutil.copytree(reference / "nextqa/official", tmp_path / "nextqa")
     study, file = Study("table5", data=tmp_path), reference / "predictions/nextqa_test_TranSTR.json"
-    (row,) = split_rows(rescored_marks(study, str(file), str(reference / "nextqa/video_meta.csv")))
+    meta = pd.read_csv(reference / "nextqa/video_meta.csv")
+    meta.fillna({"fps": 29.97}).to_csv(tmp_path / "meta.csv", index=False)  # one video has none
+    (row,) = split_rows(rescored_marks(study, str(file), str(tmp_path / "meta.csv")))
     assert (round(row["at most"], 2), round(row["above"], 2)) == (61.42, 62.35)
     assert row["low"] < 0 < row["difference"] < row["high"] and row["questions above"] == 980
     with pytest.raises(InputError, match="msvd in its name"):

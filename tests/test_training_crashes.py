@@ -89,6 +89,7 @@ def test_a_full_disk_is_reported_and_the_last_save_survives(own_data, tmp_path):
 def test_two_processes_give_the_gradients_and_scores_of_one(own_data, tmp_path):
     # The batch of five is odd, so the two parts differ in size.
     own_data |= {"steps": 1, "method": "hard", "dropout": 0, "clip_norm": None}
+    own_data |= {"feature_dropout": 0, "matching": 0}  # they too see only a process's own part
     one, two = tmp_path / "one", tmp_path / "two"
     alone, shared = train("custom", one, own_data), torchrun(*arguments(two, own_data), "--json")
     # After one step, Adam's first moment is a tenth of the gradient.

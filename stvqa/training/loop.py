@@ -45,7 +45,9 @@ class Workers:
     """This process among those that a launcher started, if one did."""
 
     def __init__(self, device: str = "auto") -> None:
-        self.device, self.shard, self.team = pick_device(device), Shard(), None
+        self.device = pick_device(device)
+        self.shard = Shard()
+        self.team = None
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             unused = DistributedDataParallelKwargs(find_unused_parameters=True)
             self.team = Accelerator(cpu=self.device.type == "cpu", kwargs_handlers=[unused])
@@ -118,7 +120,9 @@ def _train(
     deadline: float,
     progress: bool,
 ) -> None:
-    step, at, recipe = recorder.step, recorder.position, recorder.step.recipe
+    step = recorder.step
+    at = recorder.position
+    recipe = step.recipe
     began = saved = time.monotonic()
     earlier = at.seconds
     unread: dict[int, dict[str, Any]] = {}
@@ -130,7 +134,8 @@ def _train(
             _seed(recipe.seed, at.step, workers.shard.index)
             share = at.share * schedule(at.step, steps, recipe)
             at.step += 1
-            loss, now = step(batch, share), time.monotonic()
+            loss = step(batch, share)
+            now = time.monotonic()
             unread[at.step] = {
                 "loss": loss,
                 "lr": recipe.lr * share,

@@ -40,9 +40,11 @@ class Position:
         """Note a validation result; true if these weights are the ones to keep."""
         self.stalls = 0 if accuracy > self.best else self.stalls + 1
         if self.stalls == 2:
-            self.stalls, self.share = 0, self.share * plateau
+            self.stalls = 0
+            self.share *= plateau
         if accuracy >= self.best:
-            self.best, self.best_step = accuracy, self.step
+            self.best = accuracy
+            self.best_step = self.step
         return accuracy == self.best
 
     def forget_best(self) -> None:

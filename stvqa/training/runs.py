@@ -16,10 +16,9 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import TypeAdapter, ValidationError
@@ -87,18 +86,18 @@ class Run:
 
     folder: Path
     config: Any
+    task: Task
+
+    @classmethod
+    def of(cls, folder: Path, config: Any) -> Self:
+        """The run in `folder` under `config`, with its task set for answering."""
+        training = replace(config.training, precision=_answering_precision(config))
+        return cls(folder, config, replace(config, training=training).task(folder / "assets"))
 
     @property
     def precision(self) -> str:
         """The number format that it answers in."""
-        return "bf16" if self.config.training.precision == "bf16" else "fp32"
-
-    @cached_property
-    def task(self) -> Task:
-        """The task, set for answering."""
-        training = replace(self.config.training, precision=self.precision)
-        task: Task = replace(self.config, training=training).task(self.folder / "assets")
-        return task
+        return _answering_precision(self.config)
 
     def model(self, device: torch.device | str = "cpu") -> nn.Module:
         """The model with its best weights, ready to answer."""
@@ -114,7 +113,11 @@ def open_run(name: str | Path) -> Run:
     if record["kind"] not in KINDS:
         raise InputError(f"{folder} holds a {record['kind']} run; add its module to KINDS.")
     kind = getattr(importlib.import_module(KINDS[record["kind"]]), record["kind"])
-    return Run(folder, _settings(kind, record, folder))
+    return Run.of(folder, _settings(kind, record, folder))
+
+
+def _answering_precision(config: Config) -> str:
+    return "bf16" if config.training.precision == "bf16" else "fp32"
 
 # %% ../../nbs/training/runs.ipynb #e1b27d33
 def find_run(name: str | Path) -> Path:
