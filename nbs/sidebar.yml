@@ -15,6 +15,7 @@ website:
         contents:
           - guides/settings.ipynb
           - guides/formats.ipynb
+          - guides/videos.ipynb
           - guides/differences.ipynb
           - guides/performance.ipynb
           - asking.ipynb
@@ -106,12 +107,19 @@ website:
           - data/annotations.ipynb
           - data/spans.ipynb
           - data/names.ipynb
+          - data/folders.ipynb
+          - data/originals.ipynb
+          - data/containers.ipynb
+          - data/timeline.ipynb
+          - data/pictures.ipynb
           - data/video.ipynb
           - data/pretrained.ipynb
           - data/objects.ipynb
           - data/encoders.ipynb
           - data/extraction.ipynb
+          - data/plan.ipynb
           - data/journal.ipynb
+          - data/transactions.ipynb
           - data/store.ipynb
           - data/layouts.ipynb
           - data/features.ipynb

@@ -10,6 +10,7 @@ __all__ = ['app', 'cog', 'Json', 'RunName', 'Changes', 'Device', 'Data', 'Column
 # %% ../nbs/cli.ipynb #c3e56888
 import atexit
 import gc
+import io
 import json
 import os
 import sys
@@ -104,6 +105,13 @@ def extract(
     names: Annotated[
         Path | None, Option(help="Lines of file stem and id, as MSVD's mapping.")
     ] = None,
+    questions: Annotated[
+        list[Path] | None,
+        Option(help="Extract just the videos and spans that this file asks about."),
+    ] = None,
+    replace: Annotated[
+        bool, Option("--replace", help="Extract these again, even if the store has them.")
+    ] = False,
     shard: Annotated[
         tuple[int, int] | None, Option(metavar="INDEX COUNT", help="This process's part.")
     ] = None,
@@ -116,7 +124,18 @@ def extract(
     encoders = frame_encoder, object_encoder
     summary = _report(
         lambda: asdict(
-            extraction.extract(videos, out, frames, objects, *encoders, device, shard, names)
+            extraction.extract(
+                videos,
+                out,
+                frames,
+                objects,
+                *encoders,
+                device,
+                shard,
+                names,
+                questions=questions,
+                replace=replace,
+            )
         ),
         as_json,
         lambda result: [", ".join(f"{len(items)} {state}" for state, items in result.items())],
@@ -388,6 +407,8 @@ def main() -> None:
     # Importing PyTorch makes very many lasting objects, which the collector would search often.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal may lack a user's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(_joined(sys.argv[1:]), prog_name="stvqa")
     except (InputError, OSError) as error:
