@@ -137,6 +137,11 @@ website:
           - training/graphs.ipynb
           - training/progress.ipynb
           - training/runs.ipynb
+          - training/paths.ipynb
+          - training/fingerprints.ipynb
+          - training/migration.ipynb
+          - training/scorecard.ipynb
+          - training/outputs.ipynb
           - training/videoqa.ipynb
           - training/shape.ipynb
           - training/transfer.ipynb
@@ -169,6 +174,7 @@ website:
           - reproduce/places.ipynb
           - reproduce/scales.ipynb
           - reproduce/footage.ipynb
+          - reproduce/keys.ipynb
           - reproduce/jobs.ipynb
           - reproduce/study.ipynb
           - reproduce/comparison.ipynb

@@ -301,12 +301,14 @@ def explore(
     out: Annotated[Path, Option(help="The HTML page.")],
     data: Data = "test",
     count: Annotated[int, Option(min=1, max=1000)] = 24,
-    videos: Annotated[Path | None, Option(help="The video folder, to show real frames.")] = None,
+    videos: Annotated[Path | None, Option(help="The video folder, if it has moved.")] = None,
+    changes: Changes = None,
 ) -> None:
     """Save a page that steps through a model's answers and its reasons."""
     from stvqa import api
 
-    print(api.explore(run, data, count, videos).save(out))
+    api.explore(run, data, count, videos, _pairs(changes), out)
+    print(out)
 
 # %% ../nbs/cli.ipynb #78fc7f88
 @cog.command()

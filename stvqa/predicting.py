@@ -64,7 +64,7 @@ def _to_extract(files: dict[str, Path], store: FileFeatures | None) -> dict[str,
 def _rows(qa: VideoQA, examples: list[Example], features: Features) -> Iterator[tuple[str, Any]]:
     """The key of each example, and what its row gains."""
     device = next(qa.model.parameters()).device
-    with torch.no_grad(), autocast(device, qa.run.config.training.precision):
+    with torch.no_grad(), autocast(device, qa.run.precision):
         records = qa.task.answer(qa.model, examples, features, "the table", Shard(), True)
     videos = dict.fromkeys(example.video for example in examples)
     times = {video: features.read([video]).times[0] for video in videos}

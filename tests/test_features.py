@@ -14,11 +14,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from stvqa.data.examples import FeatureInfo
+from stvqa.data.examples import Example, FeatureInfo
 from stvqa.data.features import kept_steps, open_features
 from stvqa.data.names import VideoIndex, find_videos, locate_videos, read_names
 from stvqa.data.store import all_finite, from_arrays, write_features
 from stvqa.errors import InputError
+from stvqa.training.fingerprints import contents
 
 
 def h5(path, **contents):
@@ -289,7 +290,7 @@ def test_a_span_is_served_from_the_frames_inside_it(tmp_path, caplog):
 def test_a_digest_covers_the_rows_of_its_videos_and_no_more(tmp_path, field):
     def digest(name):
         with closing(open_features(tmp_path / name)) as features:
-            return features.digest(["a", "b", "c"])
+            return contents([Example(video, video, "why") for video in "abc"], features).fingerprint
 
     def rows(videos):
         return from_arrays(numbered(videos, 4), numbered(videos, 4, 2))
@@ -302,18 +303,6 @@ def test_a_digest_covers_the_rows_of_its_videos_and_no_more(tmp_path, field):
         file[field][1, 2] = 0
     os.utime(tmp_path / "f.h5", (1, 1))
     assert digest("f.h5") != digest("g.h5")
-
-
-def test_a_digest_of_untouched_files_is_read_once(tmp_path, monkeypatch):
-    path = write_features(tmp_path / "f.h5", "ab", from_arrays(numbered([1, 2], 4)))
-    monkeypatch.setattr("time.time", lambda: path.stat().st_ctime + 3)
-    first = open_features(path).digest("ab")
-    assert first not in (open_features(path).digest("a"), open_features(path, count=2).digest("ab"))
-    with monkeypatch.context() as patch:
-        patch.setattr("stvqa.data.features.FileFeatures.read", None)
-        assert open_features(path).digest("ba") == first
-    write_features(path, "ab", from_arrays(numbered([1, 3], 4)))
-    assert open_features(path).digest("ab") != first
 
 
 def test_a_guessed_frame_size_is_pointed_out(tmp_path, caplog):

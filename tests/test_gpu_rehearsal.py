@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 from rehearsal import NoTransfers, graphs_on_the_cpu, like_on_cuda, move_to_cuda
+from spelling import write_encoder
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from stvqa.bench.transtr import write_text_encoder
 from stvqa.cog import render
 from stvqa.samnet.encoders import PooledEncoder, StridedEncoder
 from stvqa.training.graphs import Replayed
@@ -49,8 +49,8 @@ def built(task):
 
 
 def with_encoder(family, folder):
-    write_text_encoder(folder, 16, 1, 30)  # for its tokenizer
-    sizes = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
+    write_encoder(folder)  # for its tokenizer
+    sizes = {"vocab_size": 150, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
     options = sizes | {"num_attention_heads": 2} | ENCODERS.get(family, {})
     transformers.AutoConfig.for_model(family, **options).save_pretrained(folder)
     return "coglong", LONG | {"text.encoder": folder, "pretrained": False, "aligned": False}

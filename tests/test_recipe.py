@@ -21,7 +21,7 @@ from stvqa.training.presets import preset
 from stvqa.training.task import Shard
 from stvqa.transtr.rationalization import Selector
 from stvqa.transtr.relevance import Ranker
-from stvqa.videoqa.frozen_text import CAPTION, FrozenText
+from stvqa.videoqa.frozen_text import CAPTIONS, FrozenText
 
 KINDS = {
     "what animal is it": ["cat", "dog", "horse", "bird", "fish"],
@@ -82,13 +82,15 @@ def siglip_world(tmp_path_factory):
     folder = tmp_path_factory.mktemp("siglip")
     siglip = write_tiny_siglip(folder)
     model = transformers.AutoModel.from_pretrained(siglip)
-    captions = [CAPTION.format(word) for word in WORDS]
+    captions = [caption.format(word) for word in WORDS for caption in CAPTIONS]
     padding = {"padding": "max_length", "max_length": 64, "return_tensors": "pt"}
     tokens = transformers.AutoTokenizer.from_pretrained(siglip)(captions, **padding).input_ids
     vectors = model.text_model(tokens).pooler_output.detach()
     model.text_model.head.bias.data -= vectors.mean(0)  # or a random tower finds all texts alike
     model.save_pretrained(siglip)
-    looks = 3 * torch.nn.functional.normalize(vectors - vectors.mean(0))
+    units = torch.nn.functional.normalize(vectors - vectors.mean(0))
+    means = units.view(len(WORDS), len(CAPTIONS), -1).mean(1)
+    looks = 3 * torch.nn.functional.normalize(means - means.mean(0))
     write_world(folder, dict(zip(WORDS, looks.numpy(), strict=True)), siglip)
     return folder, accuracy(folder, "untrained", steps=1, lr=1e-12)
 

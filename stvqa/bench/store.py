@@ -49,11 +49,7 @@ def store_cases(path: Path, videos: int) -> Iterator[Row]:
             "videos",
             repeats=20,
         )
-        digest = measure(
-            f"digest {videos} videos", lambda: features.digest(ids), videos, "videos", 1, 0
-        )
     yield row | {"gb_per_s": row["rate"] * sum(array.nbytes for array in arrays) / 1e9}
-    yield digest
 
     def add() -> None:
         with open_journal(path, Recipe(16, 20, "", "")) as journal:

@@ -6,9 +6,8 @@
 __all__ = ['Paths', 'kept_steps', 'box_fractions', 'FileFeatures', 'open_features']
 
 # %% ../../nbs/data/features.ipynb #af4564b6
-import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -109,7 +108,6 @@ def box_fractions(
 
 # %% ../../nbs/data/features.ipynb #d0f79dfa
 _note_once = cache(note)
-_DIGESTS: dict[int, str] = {}  # of this process, by a hash of the files and the request
 
 
 class FileFeatures:
@@ -222,20 +220,6 @@ class FileFeatures:
             f"the stored frames between them. For {self.info.frames} frames of each, run {cure}."
         )
         return inside
-
-    def digest(self, videos: Iterable[str]) -> str:
-        """A checksum of all that a model reads of `videos`, wherever and however it is stored."""
-        names = tuple(sorted(set(videos)))
-        stamps = tuple(source.stamp() for source in self._sources())
-        sizes = frozenset(self._sizes.items())
-        key = hash((stamps, names, sizes, self._object_steps.tobytes()))
-        if key not in _DIGESTS or None in stamps:
-            total = hashlib.sha256()
-            for name in names:
-                for array in self.read([name])[:4]:
-                    total.update(np.ascontiguousarray(array).data)
-            _DIGESTS[key] = total.hexdigest()
-        return _DIGESTS[key]
 
     def path(self, video: str) -> Path | None:
         """Where the file that `video` was extracted from is now, if it is known and unchanged."""

@@ -7,8 +7,6 @@ __all__ = ['STALE', 'Source', 'Hdf5Source', 'NpzSource', 'parts_folder', 'open_s
 
 # %% ../../nbs/data/layouts.ipynb #cfb7c50d
 import json
-import os
-import time
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -50,10 +48,6 @@ class Source:
     def read(self, field: str, row: int, out: NDArray[Any]) -> None:
         """Fill `out`, which has the shape `shapes[field]`."""
         raise NotImplementedError
-
-    def stamp(self) -> tuple[int, ...] | None:
-        """Something that any change to the contents would alter; `None` if there is nothing."""
-        return None
 
     def close(self) -> None:
         """Let go of the file."""
@@ -140,12 +134,6 @@ class Hdf5Source(Source):
     def read(self, field: str, row: int, out: NDArray[Any]) -> None:
         with _reading(self.path):
             self.arrays[field].read_direct(out, row)
-
-    def stamp(self) -> tuple[int, ...] | None:
-        state = os.fstat(self.file.id.get_vfd_handle())
-        if os.name != "posix" or time.time() - state.st_ctime < 2:  # a file's clock is coarse
-            return None
-        return state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns
 
     def row(self, number: int) -> VideoFeatures:
         """A row of our store as it is stored, as a batch of one."""

@@ -48,7 +48,7 @@ def critical_counts(run: Path, root: Path) -> dict[str, list[float]]:
         )
         for numbers in torch.arange(len(batcher.examples)).split(128):
             batch = {name: x.to(device) for name, x in batcher(numbers.tolist()).items()}
-            with autocast(device, opened.config.training.precision):
+            with autocast(device, opened.precision):
                 frames, _, objects = (x > 0.5 for x in model(batch).rationale[:3])
             kept, seen = frames.sum(1), batch["object_mask"] & frames[..., None]
             every = torch.full_like(kept, frames.shape[1])

@@ -68,7 +68,7 @@ def _select(source: Path, folder: Path, ids: Path) -> None:
     official = Files("msrvtt", str(source))
     present = [split for split in ("train", "val", "test") if official.has(split)]
     examples = [e for split in present for e in official.examples(split) if e.video in splits]
-    if missing := sorted(splits.keys() - {example.video for example in examples}):
+    if missing := sorted(map(str, splits.keys() - {example.video for example in examples})):
         raise InputError(
             f"{source} has no questions about the clips {listing(missing)}. Put MSRVTT-QA's "
             "val.csv and test.csv there, from https://github.com/doc-doc/HQGA."

@@ -45,7 +45,7 @@ def samnet_outcome(run: Path, root: Path, data: CogLong) -> Outcome:
         model, answers = opened.model(device), dict[str, str]()
         for start in range(0, len(examples), 64):
             part = examples[start : start + 64]
-            with autocast(device, opened.config.training.precision):
+            with autocast(device, opened.precision):
                 logits = stream(model, features.objects[start : start + 64], part)
             for example, row in zip(part, logits.tolist(), strict=True):
                 scores = dict(zip(ANSWERS, row, strict=True))
@@ -71,7 +71,7 @@ def answer_costs(
                 list(range(len(asked)))
             )
             work = partial(model, {name: x.to(device) for name, x in tensors.items()})
-        with torch.no_grad(), autocast(device, opened.config.training.precision):
+        with torch.no_grad(), autocast(device, opened.precision):
             time, memory = milliseconds(work, device, repeats), peak_mib(work, device)
         return {"ms": time / len(asked), "MiB": memory / len(asked)}
 

@@ -130,6 +130,7 @@ class Answerer(nn.Module):
     ) -> None:
         super().__init__()
         self.text = text
+        self.open_ended = answers is not None
         self.quick_dropout = False
         self.word_projection = config.projection(text.width, "text encoder's vectors")
         self.centre = config.centring(info.frame_width)

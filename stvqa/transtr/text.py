@@ -106,6 +106,8 @@ class Pretrained:
         if folder:  # a run keeps the pooling that it was trained with
             file = folder / "text" / "pooling.json"
             self.pooling = read_json(file) if file.exists() else "first"
+            if self.pooling not in ("first", "mean", "siglip"):
+                raise InputError(f"{file} is damaged. Restore it.")
         else:
             self.pooling = pooling_of(self.config, settings.encoder)
         self.width: int = self.config.hidden_size
