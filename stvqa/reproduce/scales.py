@@ -49,7 +49,8 @@ def _on_footage(scale: str, source: str, data: Path) -> Any:
         raise InputError(f"{source} has no {scale} scale. Only MSRVTT-1k has the footage scale.")
     changes: dict[str, Any] = {"data.folder": data / "msrvtt1k"}
     if source == "msrvtt1k-paper":
-        changes["training.epochs"] = 4
+        changes |= {"text.frozen": True, "text.cache": True, "model.selector.samples": 50}
+        changes |= {"training.epochs": 4, "training.batch": 64, "training.lr": 5e-4}
     if scale == "smoke":
         changes |= {"training.steps": 2, "text.encoder": "words", "model.width": 16}
     return preset(FOOTAGE[source], changes)
