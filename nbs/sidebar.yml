@@ -6,6 +6,7 @@ website:
       - section: Guides
         contents:
           - guides/own_videos.ipynb
+          - guides/model_card.ipynb
           - guides/datasets.ipynb
           - guides/reproducing.ipynb
           - guides/clusters.ipynb
@@ -36,6 +37,7 @@ website:
           - transtr/dropout.ipynb
       - section: Our TranSTR recipe
         contents:
+          - transtr/recipe.ipynb
           - transtr/relevance.ipynb
           - videoqa/text_scorer.ipynb
           - videoqa/centring.ipynb
