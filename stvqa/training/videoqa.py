@@ -150,6 +150,8 @@ class VideoQATask:
 
     def frozen(self, name: str) -> FrozenText:
         """The frozen encoder `name`, on this task's device."""
+        if name != self.config.text.encoder:  # SigLIP's texts select nothing, and are slow
+            return _frozen_text(name, self.device, "auto")
         return _frozen_text(name, self.device, self.config.training.precision)
 
     def answer_vectors(self, texts: Sequence[str]) -> Tensor:
