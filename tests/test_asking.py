@@ -158,6 +158,6 @@ corners = st.tuples(*[st.floats(0, 0.5)] * 2, *[st.floats(0.05, 0.5)] * 2)
 def test_few_boxes_are_drawn_and_none_twice(places):
     boxes = [Box(n, [x, y, x + w, y + h], 1 / (n + 1)) for n, (x, y, w, h) in enumerate(places * 2)]
     shown = best_boxes(Frame(0, 0, None, True, 1, boxes))
-    assert shown[0] == boxes[0] and len(shown) <= 3
+    assert shown[0] == boxes[0] and len(shown) <= 2
     assert all(box.slot < len(places) for box in shown)
-    assert not best_boxes(Frame(0, 0, None, True, 1, boxes, weakest_object=0.9))
+    assert not best_boxes(Frame(0, 0, None, True, 1, boxes, typical_object=0.9))

@@ -30,10 +30,10 @@ WIDTH = 12  # inches
 
 
 def _thumbnails(part: SubFigure, frames: Sequence[Frame], rows: int, columns: int) -> None:
-    chosen = made_a_choice(frames)
+    bright = {frame.number for frame in (best_frames(frames) if made_a_choice(frames) else frames)}
     for frame in frames:
         ax = part.add_subplot(rows, columns, frame.number + 1)
-        ax.imshow(frame.picture, alpha=0.4 if chosen and not frame.kept else 1)
+        ax.imshow(frame.picture, alpha=1 if frame.number in bright else 0.4)
         ax.set_title(frame.place, fontsize=8, pad=2)
         ax.set_axis_off()
 
@@ -43,7 +43,7 @@ def _curve(ax: Axes, frames: Sequence[Frame]) -> None:
     ax.plot(scores, color=BAR, marker=".")
     ax.fill_between(range(len(frames)), scores, color=BAR, alpha=0.15)
     if made_a_choice(frames):
-        kept = [frame for frame in frames if frame.kept]
+        kept = best_frames(frames)
         ax.plot([f.number for f in kept], [f.score for f in kept], "o", color=STRONGEST)
     ticks = frames[:: -(-len(frames) // 16)]
     ax.set_xticks([frame.number for frame in ticks], [frame.place for frame in ticks])
@@ -66,10 +66,10 @@ def _enlarged(ax: Axes, frame: Frame, chosen: bool) -> None:
         left = x1 + x2 < 1.2  # a label grows toward the middle of the frame
         ax.text(
             x1 + 0.01 if left else x2 - 0.01,
-            y1 + 0.015 if y1 + y2 < 1 else y2 - 0.015,
+            y2 - 0.015 if rank else y1 + 0.015,
             textwrap.shorten(box.caption, 36, placeholder="…"),
             ha="left" if left else "right",
-            va="top" if y1 + y2 < 1 else "bottom",
+            va="bottom" if rank else "top",
             fontsize=8,
             bbox={"facecolor": color, "edgecolor": "none", "pad": 1},
             in_layout=False,
@@ -92,10 +92,11 @@ def answer_figure(
     aspect = frames[0].picture.height / frames[0].picture.width
     columns = min(len(frames), 16 if len(frames) <= 64 else 32)
     rows = -(-len(frames) // columns)
+    best = best_frames(frames, 4)
     heights = [
         rows * (min(WIDTH / columns * aspect, 1.5) + 0.2),
         1.0,
-        max(min(2.4 * aspect, 3) + 0.3, 0.3 * len(probabilities) + 0.4),
+        max(min(9 / max(len(best), 1) * aspect, 2.4) + 0.3, 0.3 * len(probabilities) + 0.4),
     ]
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(WIDTH, sum(heights) + 0.7), layout="constrained", dpi=110)
@@ -105,8 +106,7 @@ def answer_figure(
         top, middle, bottom = figure.subfigures(3, 1, squeeze=False, height_ratios=heights)[:, 0]
         _thumbnails(top, frames, rows, columns)
         _curve(middle.add_subplot(), frames)
-        best = best_frames(frames, 4)
-        widths = [1] * len(best) + [0.6]
+        widths = [4 / max(len(best), 1)] * len(best) + [0.7]
         *axes, bars = bottom.subplots(1, len(best) + 1, squeeze=False, width_ratios=widths)[0]
         for ax, frame in zip(axes, best, strict=True):
             _enlarged(ax, frame, made_a_choice(frames))

@@ -59,6 +59,7 @@ def _box_html(box: Box, strongest: bool) -> str:
     color = STRONGEST if strongest else KEPT
     label = f"background:{color};color:black;font-size:10px;white-space:nowrap;position:absolute"
     side = "left:0" if x1 + x2 < 1.2 else "right:0"
+    side += ";top:0" if strongest else ";bottom:0"
     return (
         f'<div title="object {box.slot}, score {box.score:.2f}" style="position:absolute;'
         f"box-sizing:border-box;left:{x1:.1%};top:{y1:.1%};width:{x2 - x1:.1%};"
@@ -74,10 +75,10 @@ def _large_html(frame: Frame, chosen: bool) -> str:
     return f"<div>{framed}<small>{escape(frame.caption(chosen))}</small></div>"
 
 
-def _small_html(frame: Frame, chosen: bool, highest: float) -> str:
+def _small_html(frame: Frame, chosen: bool, counts: bool, highest: float) -> str:
     style = "width:58px"
     if chosen:
-        style += f";outline:2px solid {STRONGEST}" if frame.kept else ";opacity:.45"
+        style += f";outline:2px solid {STRONGEST}" if counts else ";opacity:.45"
     height = round(20 * frame.score / (highest or 1))
     bar = f'<div style="margin-top:{23 - height}px;height:{height}px;background:{BAR}"></div>'
     return (
@@ -92,7 +93,8 @@ def strip_html(
     """The three parts as a fragment of HTML."""
     chosen = made_a_choice(frames)
     highest = max(frame.score for frame in frames)
-    small = [_small_html(frame, chosen, highest) for frame in frames]
+    counting = {frame.number for frame in best_frames(frames)}
+    small = [_small_html(frame, chosen, frame.number in counting, highest) for frame in frames]
     verdict = f"<b>{escape(next(iter(probabilities)))}</b>" + (
         f" (true: {escape(truth)})" if truth else ""
     )
