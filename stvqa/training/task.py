@@ -46,7 +46,7 @@ class Training:
     tuned: bool = True  # compile, and replay steps as CUDA graphs, where that pays
     save_seconds: NonNegativeFloat = 300.0
     minutes: PositiveFloat | None = None  # save and pause after this long, loading included
-    least_steps: PositiveInt = 100  # without `epochs` or `steps`: small data needs more passes
+    least_steps: PositiveInt = 200  # without `epochs` or `steps`: small data needs more passes
 
     def plan(self, examples: int) -> tuple[int, int]:
         """The steps for so many training `examples`: in all, and between validations."""
