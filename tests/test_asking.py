@@ -13,11 +13,14 @@ from stvqa.api import evaluate, explain, train
 from stvqa.data.clips import write_clip, write_tiny_siglip
 from stvqa.data.encoders import Encoders
 from stvqa.data.extraction import extract
+from stvqa.data.sources import Files
 from stvqa.errors import InputError
 from stvqa.predicting import predict
 from stvqa.report.answer_figure import answer_figure
 from stvqa.report.filmstrip import strip_html
 from stvqa.report.frames import Box, Frame, best_boxes
+from stvqa.training.presets import CUSTOM
+from stvqa.training.runs import open_run, read_record
 
 
 @pytest.fixture(scope="module")
@@ -79,13 +82,27 @@ def test_stored_features_are_drawn_on_their_own_frames(home):
         (["run", "videos/z.mp4", "what"], "neither a file"),
         (["run", "videos/a.mp4", "what", "--start", "2", "--end", "1"], "start < end"),
         (["run", "videos/a.mp4", "what", "--figure", "why.txt"], "must end in"),
-        (["videos/z.mp4", "what"], "There is no file videos/z.mp4"),
     ],
 )
 def test_a_bad_request_is_named(home, command, monkeypatch, arguments, message):
     monkeypatch.chdir(home)
     status, _, error = command("ask", *arguments)
     assert status == 1 and message in error
+
+
+def test_the_shipped_model_is_small_holds_no_path_and_is_the_custom_recipe():
+    run = open_run("transtr-msrvtt")
+    assert sum(file.stat().st_size for file in run.folder.rglob("*")) <= 30e6
+    assert run.config.data == Files() and read_record(run.folder)["folder"] is None
+    assert (run.config.model, run.config.text) == (CUSTOM.model, CUSTOM.text)  # for start_from
+
+
+def test_the_shipped_model_answers_about_real_video(reference, command, tmp_path):
+    clip = reference / "videos/open/bottle-detection.mp4"
+    figure = tmp_path / "why.png"
+    status, output, _ = command("ask", clip, "What is a person holding?", "--figure", figure)
+    assert (status, output.splitlines()[0]) == (0, "bottle") and figure.exists()
+    assert "There is no file" in command("ask", tmp_path / "gone.mp4", "what")[2]
 
 
 def test_predict_keeps_the_rows_and_extracts_only_what_it_lacks(home, encoded, tmp_path, command):

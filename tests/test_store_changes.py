@@ -30,7 +30,7 @@ from stvqa.errors import InputError
 from stvqa.training import fingerprints
 
 
-def fingerprint(features, videos):
+def checksum(features, videos):
     return fingerprints.contents([Example(v, v, "why") for v in videos], features).fingerprint
 
 
@@ -164,9 +164,9 @@ def test_a_linked_store_is_extended_and_a_hard_link_is_left_alone(add):
 def test_an_open_store_keeps_its_features(add):
     add(clip("a.mp4", 0))
     with closing(open_features("f.h5")) as features:
-        before = fingerprint(features, ["a"])
+        before = checksum(features, ["a"])
         add(clip("a.mp4", 1))
-        assert fingerprint(features, ["a"]) == before
+        assert checksum(features, ["a"]) == before
     assert holds("a", "a.mp4")
 
 
@@ -243,12 +243,12 @@ def test_a_store_of_the_first_release_is_extended_with_its_own_encoders(add, enc
             old[name] = new[name][()]
     with closing(open_features("f.h5")) as features:
         assert features.path("cat") == cat.absolute()
-        before = features.info, fingerprint(features, ["cat"])
+        before = features.info, checksum(features, ["cat"])
     clip("videos/dog.mp4", 1)
     summary = extract("videos", "f.h5")
     assert (summary.skipped, summary.done) == (["cat"], ["dog"])
     with closing(open_features("f.h5")) as features:
-        assert (features.info, fingerprint(features, ["cat"])) == before
+        assert (features.info, checksum(features, ["cat"])) == before
     assert holds("dog", "videos/dog.mp4")
 
 
@@ -256,14 +256,14 @@ def test_the_version_1_fixture_is_extended(tmp_path):
     out = Path(shutil.copy(Path(__file__).parent / "fixtures/store_v1.h5", tmp_path))
     with closing(open_features(out)) as features:
         videos = list(features.videos)
-        before = fingerprint(features, videos)
+        before = checksum(features, videos)
         row = features.read(videos[:1])
     for video in "ab":
         with open_journal(out, Recipe(2, 2, "frame-encoder", "object-encoder")) as journal:
             journal.save([Entry(video)], [row])
     with closing(open_features(out)) as features:
         assert list(features.videos) == [*videos, "a", "b"]
-        assert fingerprint(features, videos) == before
+        assert checksum(features, videos) == before
 
 
 RECIPE = Recipe(2, 0, "", "")

@@ -47,7 +47,7 @@ def _curve(ax: Axes, frames: Sequence[Frame]) -> None:
         ax.plot([f.number for f in kept], [f.score for f in kept], "o", color=STRONGEST)
     ticks = frames[:: -(-len(frames) // 16)]
     ax.set_xticks([frame.number for frame in ticks], [frame.place for frame in ticks])
-    ax.set(xlim=(-0.5, len(frames) - 0.5), ylim=(0, 1.25 * max(scores) or 1), yticks=[])
+    ax.set(xlim=(-0.5, len(frames) - 0.5), ylim=(0, 1.45 * max(scores) or 1), yticks=[])
     ax.text(0.003, 0.97, "relevance to the question", transform=ax.transAxes, va="top", color=BAR)
     ax.spines[["top", "right", "left"]].set_visible(False)
 
