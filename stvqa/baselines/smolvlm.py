@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ..data.pretrained import cast_weights, quiet
 from ..devices import autocast, pick_device
@@ -42,25 +41,27 @@ class SmolVLM:
             self.processor = hf.AutoImageProcessor.from_pretrained(SMOLVLM)
             model = hf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
         cast_weights(model, self.device)
+        model.get_input_embeddings().to(model.dtype)  # image features are written among them
         self.model = model.to(self.device, memory_format=torch.channels_last).eval()
 
     @torch.no_grad()
-    def see(self, pixels: NDArray[np.uint8]) -> Tensor:
-        """The features (T, tokens, D) of frames (T, H, W, 3), each read as one image."""
+    def see(self, pixels: NDArray[np.uint8]) -> Any:
+        """The image encoder's output for frames (T, H, W, 3), each read as one image."""
         images = self.processor([list(pixels)], do_image_splitting=False, return_tensors="pt")
         with autocast(self.device):
-            features: Tensor = self.model.get_image_features(**images.to(self.device)).pooler_output
-        return features
+            return self.model.get_image_features(**images.to(self.device))
 
     @torch.no_grad()
-    def ask(self, features: Tensor, question: str) -> str:
+    def ask(self, features: Any, question: str) -> str:
         """The reply, in lower case and without its full stop."""
-        text = prompt(question, *features.shape[:2])
+        frames = len(features.last_hidden_state)
+        image_tokens = sum(part.shape[:-1].numel() for part in features.pooler_output)
+        text = prompt(question, frames, image_tokens // frames)
         inputs = self.tokenizer(text, return_tensors="pt").to(self.device)
         with autocast(self.device), quiet():
             tokens = self.model.generate(
                 **inputs,
-                image_hidden_states=features,
+                mm_encoder_outputs={"image": features},
                 max_new_tokens=LONGEST_REPLY,
                 do_sample=False,
             )
