@@ -23,18 +23,20 @@ website:
           - predicting.ipynb
           - api.ipynb
           - cli.ipynb
+      - section: What all models share
+        contents:
+          - layers/attention.ipynb
+          - layers/graph_networks.ipynb
+          - videoqa/text.ipynb
+          - videoqa/text_encoders.ipynb
+          - videoqa/decoder.ipynb
+          - videoqa/model.ipynb
       - section: TranSTR
         contents:
           - transtr/topk.ipynb
-          - transtr/attention.ipynb
           - transtr/rationalization.ipynb
           - transtr/reasoning.ipynb
-          - transtr/decoder.ipynb
-          - transtr/text.ipynb
-          - videoqa/text_encoders.ipynb
-          - transtr/answerer.ipynb
           - transtr/model.ipynb
-          - transtr/dropout.ipynb
       - section: Our TranSTR recipe
         contents:
           - transtr/recipe.ipynb
@@ -91,7 +93,6 @@ website:
           - baselines/mean_pooled.ipynb
           - baselines/zero_shot.ipynb
           - baselines/smolvlm.ipynb
-          - baselines/graphs.ipynb
           - baselines/mspan.ipynb
           - baselines/eigv.ipynb
           - baselines/vgt.ipynb
@@ -135,20 +136,24 @@ website:
           - training/presets.ipynb
           - training/overrides.ipynb
           - training/loop.ipynb
-          - training/step.ipynb
-          - training/graphs.ipynb
+          - training/trainer.ipynb
           - training/progress.ipynb
           - training/runs.ipynb
+          - training/export.ipynb
           - training/paths.ipynb
           - training/fingerprints.ipynb
           - training/migration.ipynb
           - training/scorecard.ipynb
           - training/outputs.ipynb
           - training/videoqa.ipynb
-          - training/shape.ipynb
+          - training/data_spec.ipynb
           - training/transfer.ipynb
           - training/answering.ipynb
           - training/cog.ipynb
+      - section: Speed
+        contents:
+          - speed/dropout.ipynb
+          - speed/cuda_graphs.ipynb
       - section: Evaluation
         contents:
           - evaluation/accuracy.ipynb
@@ -173,7 +178,7 @@ website:
       - section: Running experiments
         contents:
           - reproduce/runner.ipynb
-          - reproduce/places.ipynb
+          - reproduce/output_dirs.ipynb
           - reproduce/scales.ipynb
           - reproduce/footage.ipynb
           - reproduce/keys.ipynb

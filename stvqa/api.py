@@ -78,7 +78,7 @@ def evaluate(
 
     workers = Workers(device)
     records = workers.predict(opened.task, opened.model(workers.device), data, opened.precision)
-    if file and workers.first:
+    if file and workers.is_main_process:
         write_json(file, records, indent=None)
     try:
         scores = scorecard(opened, data, records)
@@ -87,7 +87,7 @@ def evaluate(
         raise InputError(f"{error} The predictions are in {file}." if file else error) from None
     if file:
         scores["predictions"] = str(file)
-        if spans and workers.first:
+        if spans and workers.is_main_process:
             write_json(spans_file(file), spans, indent=None)
     return scores
 

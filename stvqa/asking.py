@@ -19,7 +19,7 @@ from .data.batches import tokenise
 from .data.examples import Example, Features, OneVideo
 from .data.features import FileFeatures
 from .data.names import locate_videos
-from .data.sources import Files
+from .data.sources import DatasetFiles
 from .data.spans import parse_span, span_name
 from .devices import pick_device
 from .errors import InputError, listing
@@ -133,14 +133,14 @@ class VideoQA:
 
     def check(self, examples: Sequence[Example], name: str) -> None:
         """Refuse questions that the model cannot take, before any slow work."""
-        self.task.shape.check_questions(examples, name)
-        tokenise(examples, self.task.language, "alone")
+        self.task.spec.check_questions(examples, name)
+        tokenise(examples, self.task.tokenizer, "alone")
 
     def stored(self, split: str = "test") -> Features | None:
         """The features of the run's own data, or None if it came without any."""
-        if self.run.config.data == Files():
+        if self.run.config.data == DatasetFiles():
             return None
-        if isinstance(self.run.config.data, Files) and not self.run.config.data.has(split):
+        if isinstance(self.run.config.data, DatasetFiles) and not self.run.config.data.has(split):
             split = "val"
         return self.task.load(split)[1]
 
@@ -164,7 +164,7 @@ class VideoQA:
             raise InputError("This run reads simulated features. Give a video's id: test0.")
         from stvqa.data.extraction import extract_video  # only new videos need PyAV
 
-        info = self.task.shape.info
+        info = self.task.spec.info
         info = info if frames is None else replace(info, frames=frames)
         sampled, features = extract_video(name, info, self.device)
         return OneVideo(info, (name,), features), pictures(sampled.pixels)

@@ -79,7 +79,7 @@ def _from_file(qa: VideoQA, name: str, file: Path) -> Features:
     from stvqa.data.extraction import extract_video  # only new videos need PyAV
 
     _, start, end = parse_span(name)
-    info = qa.task.shape.info
+    info = qa.task.spec.info
     _, features = extract_video(span_name(str(file), start, end), info, qa.device)
     return OneVideo(info, (name,), features)
 

@@ -13,7 +13,7 @@ from stvqa.api import evaluate, explain, train
 from stvqa.data.clips import write_clip, write_tiny_siglip
 from stvqa.data.encoders import Encoders
 from stvqa.data.extraction import extract
-from stvqa.data.sources import Files
+from stvqa.data.sources import DatasetFiles
 from stvqa.errors import InputError
 from stvqa.predicting import predict
 from stvqa.report.answer_figure import answer_figure
@@ -93,7 +93,7 @@ def test_a_bad_request_is_named(home, command, monkeypatch, arguments, message):
 def test_the_shipped_model_is_small_holds_no_path_and_is_the_custom_recipe():
     run = open_run("transtr-msrvtt")
     assert sum(file.stat().st_size for file in run.folder.rglob("*")) <= 30e6
-    assert run.config.data == Files() and read_record(run.folder)["folder"] is None
+    assert run.config.data == DatasetFiles() and read_record(run.folder)["folder"] is None
     assert (run.config.model, run.config.text) == (CUSTOM.model, CUSTOM.text)  # for start_from
 
 

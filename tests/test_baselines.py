@@ -10,7 +10,7 @@ from stvqa.cog.detector import word_vectors
 from stvqa.data.examples import FeatureInfo
 from stvqa.training.presets import preset
 from stvqa.training.task import Shard
-from stvqa.transtr.answerer import Video
+from stvqa.videoqa.model import Video
 
 NAMES = ["mspan", "eigv", "vgt"]
 every = pytest.mark.parametrize("name", NAMES)
@@ -137,5 +137,5 @@ def test_an_aligned_start_beats_guessing_before_any_training(name, own):
 
 def test_an_aligned_classifier_starts_by_naming_the_word_that_it_is_shown():
     task = preset("coglong-open", {"data.train": 60}).task()
-    shown = torch.from_numpy(np.stack([word_vectors()[word] for word in task.shape.answers]))
+    shown = torch.from_numpy(np.stack([word_vectors()[word] for word in task.spec.answers]))
     assert task.build_model().head.linear(shown).argmax(1).tolist() == list(range(len(shown)))

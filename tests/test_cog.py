@@ -18,7 +18,7 @@ from stvqa.cog.files import check, from_line, read_examples, render_file, to_lin
 from stvqa.cog.generator import VARIANTS, Variant, draw_example, generate, variant_named
 from stvqa.cog.language import FAMILIES, parse
 from stvqa.cog.render import render, stamp_in_parallel
-from stvqa.cog.solver import Example, Thing, solve
+from stvqa.cog.solver import CogExample, Thing, solve
 from stvqa.cog.vocabulary import COLORS, SHAPES, WORDS, word_ids
 from stvqa.errors import InputError
 
@@ -114,7 +114,9 @@ def test_augmented_examples_are_still_correct(seed):
     for words, frames in zip(arrays["question"], arrays["objects"].tolist(), strict=True):
         question = " ".join(WORDS[word] for word in words if word)
         scene = [[Thing(COLORS[c], SHAPES[s], x, y) for c, s, x, y in f if c >= 0] for f in frames]
-        solved.append(Example("Go", question, scene, [s.answer for s in solve(question, scene)], 3))
+        solved.append(
+            CogExample("Go", question, scene, [s.answer for s in solve(question, scene)], 3)
+        )
     for name in ("answers", "points"):
         assert np.array_equal(pack(solved)[name], arrays[name])
 

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from stvqa.speed import dropout as quick
+from stvqa.speed.dropout import QuickDropout, attention, dropout
 from stvqa.training.presets import preset
-from stvqa.training.step import Step
 from stvqa.training.task import Shard
-from stvqa.transtr import dropout as quick
-from stvqa.transtr.dropout import QuickDropout, attention, dropout
+from stvqa.training.trainer import Trainer
 
 
 @given(st.floats(0, 1), st.integers(0, 1000))
@@ -55,7 +55,7 @@ def test_causal_attention_stays_causal():
 def test_a_tuned_step_draws_none_of_pytorchs_masks(own_data, tuned):
     task = preset("custom", own_data | {"tuned": tuned}).task()
     task.prepare(torch.device("cpu"))
-    step = Step(task.build_model(), task.loss, task.config.training)
+    step = Trainer(task.build_model(), task, task.config.training)
     with torch.profiler.profile() as profile:
         step(task.batch(0, Shard()))
     assert any("bernoulli" in event.key for event in profile.key_averages()) != tuned

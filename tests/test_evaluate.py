@@ -12,9 +12,10 @@ from spelling import write_encoder
 from stvqa.api import evaluate, explore, train
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
+from stvqa.layers.attention import attention_map
+from stvqa.training.export import export_run
 from stvqa.training.loop import Workers
-from stvqa.training.runs import export_run, open_run
-from stvqa.transtr.attention import attention_map
+from stvqa.training.runs import open_run
 from stvqa.transtr.rationalization import Selector
 from stvqa.transtr.relevance import Ranker
 

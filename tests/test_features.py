@@ -19,7 +19,7 @@ from stvqa.data.features import kept_steps, open_features
 from stvqa.data.names import VideoIndex, find_videos, locate_videos, read_names
 from stvqa.data.store import all_finite, from_arrays, write_features
 from stvqa.errors import InputError
-from stvqa.training.fingerprints import contents
+from stvqa.training.fingerprints import checksums
 
 
 def h5(path, **contents):
@@ -290,7 +290,9 @@ def test_a_span_is_served_from_the_frames_inside_it(tmp_path, caplog):
 def test_a_digest_covers_the_rows_of_its_videos_and_no_more(tmp_path, field):
     def digest(name):
         with closing(open_features(tmp_path / name)) as features:
-            return contents([Example(video, video, "why") for video in "abc"], features).fingerprint
+            return checksums(
+                [Example(video, video, "why") for video in "abc"], features
+            ).fingerprint
 
     def rows(videos):
         return from_arrays(numbered(videos, 4), numbered(videos, 4, 2))

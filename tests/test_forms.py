@@ -12,7 +12,7 @@ import pytest
 from stvqa.data import tables
 from stvqa.data.annotations import read_annotations, read_questions
 from stvqa.data.answers import normalise_answer
-from stvqa.data.sources import Files
+from stvqa.data.sources import DatasetFiles
 from stvqa.data.store import from_arrays, write_features
 from stvqa.data.tables import TABLE_SUFFIXES, write_rows
 from stvqa.errors import InputError
@@ -204,7 +204,7 @@ def test_users_name_their_columns_and_their_numbering():
     name = saved("q.csv", "Titel\nFilm,Frage,Eins,Zwei,Richtig,start\nv,Was?,ball,cube,1,Mai")
     columns = "video=Film,question=frage,options=Eins+Zwei,answer=Richtig,start="
     assert facts(name, columns=columns, answers="from1") == [("v_0", "v", PAIR, 0)]
-    source = override(Files(), {"columns": columns, "answers": "from0", "test": name})
+    source = override(DatasetFiles(), {"columns": columns, "answers": "from0", "test": name})
     assert [example.answer for example in source.located().examples("test")] == [1]
     with pytest.raises(InputError, match="no column Art, which data.columns gives for type"):
         read_annotations(name, columns={"video": "Film", "question": "Frage", "type": "Art"})
@@ -312,7 +312,7 @@ def test_a_split_column_is_applied_everywhere():
     splits = ["train", "Training", "dev", "test", "testing"]
     rows = [f"v{n},q,x,{split}" for n, split in enumerate(splits)]
     name = saved("all.csv", "\n".join(["video,question,answer,split", *rows]))
-    source = Files(folder=".", train=name)
+    source = DatasetFiles(folder=".", train=name)
     assert source.has("val") and source.has("test")
     found = [videos(source.examples(split)) for split in ("train", "val", "test", name)]
     assert found == [["v0", "v1"], ["v2"], ["v3", "v4"], ["v3", "v4"]]
@@ -327,7 +327,7 @@ def test_a_split_column_is_applied_everywhere():
 def test_each_split_may_name_one_folder():
     for split in ("train", "val"):
         saved(f"{split}.csv", f"video,question\n{split},q")
-    assert videos(Files(train=".", val=".").examples("val")) == ["val"]
+    assert videos(DatasetFiles(train=".", val=".").examples("val")) == ["val"]
 
 
 def store(ids):
@@ -339,7 +339,7 @@ def test_the_hold_out_takes_whole_videos(extracted):
     ids = [f"clip{n}" for n in range(20)]
     if extracted:
         store(ids)
-    source = Files(folder=".")
+    source = DatasetFiles(folder=".")
     saved("train.csv", "\n".join(["video,question", *(f"{name},q" for name in ids)]))
     held = videos(source.examples("val"))
     assert held == ["clip6", "clip11"]  # stored runs rely on this choice
@@ -353,8 +353,8 @@ def test_missing_videos_are_skipped_only_on_request_and_counted(caplog):
     store(["a"])
     saved("test.csv", "video,question\na,q\nb,q\nb,r")
     with pytest.raises(InputError, match="1 of the 2 videos.*data.skip_missing"):
-        Files(folder=".").load("test")
-    source = Files(folder=".", skip_missing=True)
+        DatasetFiles(folder=".").load("test")
+    source = DatasetFiles(folder=".", skip_missing=True)
     assert videos(source.load("test")[0]) == ["a"]
     assert videos(source.skipped("test")) == ["b", "b"]
     assert "Skipped 2 of 3 questions" in caplog.text

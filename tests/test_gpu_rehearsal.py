@@ -14,12 +14,12 @@ from torch._subclasses import FakeTensorMode
 
 from stvqa.cog import render
 from stvqa.samnet.encoders import PooledEncoder, StridedEncoder
-from stvqa.training.graphs import Replayed
+from stvqa.speed.cuda_graphs import CUDAGraphed
 from stvqa.training.presets import preset
 from stvqa.training.progress import Recorder
 from stvqa.training.runs import load_weights
-from stvqa.training.step import Step, make_optimisers
 from stvqa.training.task import Shard
+from stvqa.training.trainer import Trainer, make_optimisers
 from stvqa.transtr import topk
 from stvqa.transtr.model import ABLATIONS, ALL_RELEASED
 
@@ -106,7 +106,7 @@ def test_a_text_encoder_stays_on_the_gpu(cuda, family, tmp_path, monkeypatch):
 
 @pytest.fixture
 def replaying(monkeypatch):
-    """Makes a `Step` as it is on a GPU, without the shortcuts that only a CPU takes."""
+    """Makes a `Trainer` as it is on a GPU, without the shortcuts that only a CPU takes."""
     graphs_on_the_cpu(monkeypatch)
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # its workspaces cannot be copied
     monkeypatch.setattr(
@@ -118,10 +118,13 @@ def replaying(monkeypatch):
         monkeypatch.setattr(encoder, "sparse", encoder.dense)
 
     def make(task, recorded):
-        step = Step(built(task), task.loss, task.config.training)
+        step = Trainer(built(task), task, task.config.training)
         step.model.quick_dropout = False
-        step.replay, step.optimisers = True, make_optimisers(step.model, step.recipe, replay=True)
-        step.replayed = Replayed(step._update) if recorded else None
+        step.replay, step.optimisers = (
+            True,
+            make_optimisers(step.model, task, step.recipe, replay=True),
+        )
+        step.replayed = CUDAGraphed(step._update) if recorded else None
         return step
 
     return make
@@ -162,7 +165,7 @@ def test_an_earlier_run_is_not_collected_during_a_recording(replaying):
     gc.disable()
     try:
         earlier = weakref.ref(replaying(task, True))  # a step and its graphs form a cycle
-        replayed = Replayed(lambda batch: seen.append(earlier()))
+        replayed = CUDAGraphed(lambda batch: seen.append(earlier()))
         replayed({})
         seen.clear()
         replayed({})
@@ -178,8 +181,8 @@ def test_weights_are_saved_as_cudnn_lays_them_out(model, tmp_path):
     for lstm in (module for module in network.modules() if isinstance(module, torch.nn.LSTM)):
         one_buffer = torch.nn.utils.parameters_to_vector(lstm.parameters())
         torch.nn.utils.vector_to_parameters(one_buffer, lstm.parameters())
-    Recorder(tmp_path, Step(network, task.loss, task.config.training)).save_best()
-    load_weights(again, tmp_path)
+    Recorder(tmp_path, Trainer(network, task, task.config.training)).save_best()
+    load_weights(again, tmp_path, task)
     torch.testing.assert_close(again.state_dict(), network.state_dict(), atol=0, rtol=0)
 
 
@@ -187,8 +190,8 @@ def test_tied_weights_are_saved_once_and_come_back(tmp_path):
     task = prepared(*with_encoder("t5", tmp_path / "text"))
     network, again = built(task), task.build_model()
     assert len(list(network.parameters())) < len(network.state_dict())
-    Recorder(tmp_path, Step(network, task.loss, task.config.training)).save_best()
-    load_weights(again, tmp_path)
+    Recorder(tmp_path, Trainer(network, task, task.config.training)).save_best()
+    load_weights(again, tmp_path, task)
     torch.testing.assert_close(again.state_dict(), network.state_dict(), atol=0, rtol=0)
 
 
@@ -200,7 +203,7 @@ def test_a_tuned_model_compiles_one_graph_and_keeps_its_losses(model, monkeypatc
     monkeypatch.setattr(torch, "compile", lambda *a, **k: compile(*a, **k, backend=counter))
     torch.compiler.reset()
     recipe = replace(task.config.training, tuned=False)
-    plain, tuned = (Step(built(task), task.loss, recipe) for _ in range(2))
+    plain, tuned = (Trainer(built(task), task, recipe) for _ in range(2))
     tuned.model.tune(torch.device("cuda"))
     torch.testing.assert_close(train(tuned, task, [0, 3]), train(plain, task, [0, 3]))
     assert counter.frame_count == 1

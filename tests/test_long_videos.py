@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stvqa.cog.detector import CogLong, Detector
+from stvqa.cog.detector import CogLong, SimulatedDetector
 from stvqa.cog.long import (
     LongVideos,
     QuestionType,
@@ -64,9 +64,9 @@ def test_the_detector_misses_and_invents_at_its_rates():
         assert features.info.object_encoder == "simulated"
         return features.read([e.video for e in examples]).object_mask, features.objects[..., 0] >= 0
 
-    mask, real = seen(Detector(misses=0.3, false_boxes=0))
+    mask, real = seen(SimulatedDetector(misses=0.3, false_boxes=0))
     assert mask[real].mean() == pytest.approx(0.7, abs=0.02) and not mask[~real].any()
-    mask, real = seen(Detector(misses=0, false_boxes=0.4))
+    mask, real = seen(SimulatedDetector(misses=0, false_boxes=0.4))
     assert mask[~real].mean() == pytest.approx(0.4, abs=0.03) and mask[real].all()
 
 

@@ -10,11 +10,12 @@ import torch
 from spelling import write_encoder
 
 from stvqa.api import evaluate, explore, train
-from stvqa.data.sources import Files
+from stvqa.data.sources import DatasetFiles
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
+from stvqa.training.export import export_run
 from stvqa.training.presets import preset
-from stvqa.training.runs import export_run, open_run
+from stvqa.training.runs import open_run
 
 PAUSE = {"minutes": 1e-9}
 
@@ -74,7 +75,7 @@ def test_local_encoders_move_with_the_project(project, own_data, monkeypatch, na
     assert train(name, "runs/mine", own_data)["finished"]
     run = open_run("runs/mine")
     assert run.config.text.encoder == str(second / "encoders/text")
-    assert run.task.shape.info.frame_encoder == str(second / "encoders/frames")
+    assert run.task.spec.info.frame_encoder == str(second / "encoders/frames")
 
     copy = export_run("runs/mine", "shared")
     for file in filter(Path.is_file, copy.rglob("*")):
@@ -105,7 +106,7 @@ def test_an_export_is_small_holds_no_path_and_replaces_nothing(project, own_data
     train("custom", "runs/mine", own_data | {"start_from": project / "runs/first"})
     copy = export_run("runs/mine", project.parent / "shared")
     config = open_run(copy).config
-    assert config.data == Files() and config.training.start_from == "first"
+    assert config.data == DatasetFiles() and config.training.start_from == "first"
     others = [f for f in copy.rglob("*") if f.is_file() and f.suffix != ".safetensors"]
     assert sum(file.stat().st_size for file in others) < 6000
     assert not any(project.parent.name.encode() in file.read_bytes() for file in others)
@@ -134,7 +135,7 @@ def test_start_from_maps_answers_and_words_by_their_text(project, own_data, name
     write_open_ended("more.csv", ["dog"] * 8 + ["cat"] * 7 + ["owl"] * 6 + ["ant"])
     again = {"data.train": "more.csv", "start_from": "runs/first", "steps": 1, "lr": 1e-9}
     train(name, "runs/second", own_data | again)
-    assert open_run("runs/second").task.shape.answers == ("dog", "cat", "owl", "ant")
+    assert open_run("runs/second").task.spec.answers == ("dog", "cat", "owl", "ant")
     assert evaluate("runs/second")["accuracy"] == 100
     with pytest.raises(InputError, match="is another model"):
         train(name, "runs/third", own_data | again | {"width": 32})

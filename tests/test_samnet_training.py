@@ -15,8 +15,8 @@ from stvqa.samnet.guidance import Guidance
 from stvqa.training.cog import PRESETS, CogTask, score_frames
 from stvqa.training.loop import Workers, fit
 from stvqa.training.runs import open_run
-from stvqa.training.step import Step
 from stvqa.training.task import Shard
+from stvqa.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 
@@ -40,7 +40,7 @@ def scores(run, data):
 def losses(task, steps=3):
     task.prepare(CPU)
     torch.manual_seed(0)
-    step = Step(task.build_model(), task.loss, replace(task.config.training, lr=3e-4))
+    step = Trainer(task.build_model(), task, replace(task.config.training, lr=3e-4))
     return [step(task.batch(0, Shard())).item() for _ in range(steps)]
 
 

@@ -31,7 +31,7 @@ from stvqa.training import fingerprints
 
 
 def checksum(features, videos):
-    return fingerprints.contents([Example(v, v, "why") for v in videos], features).fingerprint
+    return fingerprints.checksums([Example(v, v, "why") for v in videos], features).fingerprint
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ from stvqa.bench.transtr import write_text_encoder
 from stvqa.data.clips import write_tiny_siglip
 from stvqa.data.packing import pack
 from stvqa.errors import InputError
-from stvqa.transtr.text import Pretrained, TextConfig
 from stvqa.videoqa.frozen_text import FrozenText
-from stvqa.videoqa.text_encoders import PretrainedEncoder, packable
+from stvqa.videoqa.text import HFTokenizer, TextConfig
+from stvqa.videoqa.text_encoders import HFTextEncoder, packable
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELATIVE = {
@@ -39,7 +39,7 @@ def build(family, frozen=False):
         family, intermediate_size=16, **SIZES, **FAMILIES[family]
     )
     config.initializer_range = 0.5
-    encoder = PretrainedEncoder(transformers.AutoModel.from_config(config), frozen)
+    encoder = HFTextEncoder(transformers.AutoModel.from_config(config), frozen)
     packed = pack(TEXTS, config.pad_token_id, 16 if packable(config) else None, coarse=4)
     return encoder, packed, [torch.from_numpy(array) for array in packed[:3]]
 
@@ -104,9 +104,9 @@ def test_a_saved_encoder_comes_back_whole_from_its_weights(family, tmp_path):
     config = transformers.AutoConfig.for_model(family, intermediate_size=16, **SIZES, **own)
     config.save_pretrained(tmp_path / "source")
     settings = TextConfig(str(tmp_path / "source"), pretrained=False)
-    language = Pretrained(settings)
+    language = HFTokenizer(settings)
     language.save(tmp_path)
-    first, again = language.encoder().eval(), Pretrained(settings, tmp_path).encoder().eval()
+    first, again = language.encoder().eval(), HFTokenizer(settings, tmp_path).encoder().eval()
     save_model(first, tmp_path / "weights")
     load_model(again, tmp_path / "weights")
     inputs = [torch.from_numpy(x) for x in pack(TEXTS, language.pad, language.row)[:3]]
@@ -138,7 +138,7 @@ def test_causal_and_siglip_encoders_tell_options_apart(own_data, tmp_path, famil
 
 def test_siglip_text_is_padded_and_pooled_as_siglip_does(tmp_path):
     name = write_tiny_siglip(tmp_path)
-    language = Pretrained(TextConfig(name))
+    language = HFTokenizer(TextConfig(name))
     frozen = FrozenText(language, language.encoder, torch.device("cpu"), "fp32")
     ours = frozen.sentences(language.tokenise(["A Dog", "two cats on a mat"]))
     padding = {"padding": "max_length", "max_length": 64, "return_tensors": "pt"}
@@ -152,4 +152,4 @@ def test_other_models_are_refused_by_name(tmp_path, family):
     write_text_encoder(tmp_path, 16, 1, 30)
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
     with pytest.raises(InputError, match=f"is a {family} model"):
-        Pretrained(TextConfig(str(tmp_path)))
+        HFTokenizer(TextConfig(str(tmp_path)))

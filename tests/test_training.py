@@ -21,8 +21,8 @@ from stvqa.training.loop import Diverged, prefetch
 from stvqa.training.overrides import override
 from stvqa.training.presets import PRESETS, preset
 from stvqa.training.runs import flatten, open_run
-from stvqa.training.step import ReplayableMuon, Step
 from stvqa.training.task import Shard
+from stvqa.training.trainer import ReplayableMuon, Trainer
 from stvqa.training.videoqa import VideoQATask
 
 
@@ -113,7 +113,7 @@ def test_the_tuned_and_plain_paths_agree(own_data, precision, tolerance):
         task.batchers["train"].coarse = 8 if config.training.tuned else 1  # as on a GPU
         torch.manual_seed(0)
         model = override(config, {"k_frames": None, "k_objects": None}).task().build_model().eval()
-        step = Step(model, task.loss, config.training)
+        step = Trainer(model, task, config.training)
         losses.append(torch.stack([step(task.batch(n, Shard())) for n in range(6)]))
     torch.testing.assert_close(*losses, rtol=tolerance, atol=0)
 

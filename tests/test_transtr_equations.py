@@ -7,12 +7,12 @@ import torch
 from torch import nn
 
 from stvqa.data.examples import FeatureInfo
-from stvqa.transtr.answerer import Video
-from stvqa.transtr.attention import Block, Sizes
-from stvqa.transtr.decoder import ChoiceDecoder, OpenDecoder
+from stvqa.layers.attention import AttentionBlock, Sizes
 from stvqa.transtr.model import TranSTR, TranSTRConfig
 from stvqa.transtr.rationalization import Rationalizer, Selection, Selector
 from stvqa.transtr.reasoning import Aggregator, Fusion
+from stvqa.videoqa.decoder import ChoiceDecoder, OpenDecoder
+from stvqa.videoqa.model import Video
 
 D, SIZES = 8, Sizes(8, heads=2, feed_forward=12)
 close = torch.testing.assert_close
@@ -121,7 +121,7 @@ def test_equation_8(learned):
 
 
 def test_a_full_block_is_pytorchs_decoder_layer():
-    ours = randomised(Block(SIZES, inner=True, cross=True, full=True))
+    ours = randomised(AttentionBlock(SIZES, inner=True, cross=True, full=True))
     theirs = nn.TransformerDecoderLayer(D, 2, 12, batch_first=True, dtype=torch.float64).eval()
     for mine, other in [(ours.inner, theirs.self_attn), (ours.cross, theirs.multihead_attn)]:
         other.in_proj_weight.data = torch.cat(

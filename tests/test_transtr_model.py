@@ -13,7 +13,7 @@ from stvqa.training.overrides import override
 from stvqa.training.task import Training
 from stvqa.training.videoqa import VideoQAConfig
 from stvqa.transtr.model import ABLATIONS, ALL_RELEASED, RELEASED, TranSTRConfig
-from stvqa.transtr.text import TextConfig
+from stvqa.videoqa.text import TextConfig
 
 VARIANTS = ABLATIONS | RELEASED
 VARIANTS["released"] = ALL_RELEASED
@@ -143,7 +143,7 @@ def test_a_step_reads_nothing_back_from_the_device(variant):
     setup = Setup(VARIANTS[variant])  # meta tensors hold no values, so any read fails
     batch = {name: x.to("meta") for name, x in setup.batch(EXAMPLES).items()}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stvqa.transtr.decoder.torch.autocast", lambda *a, **k: torch.enable_grad())
+        patch.setattr("stvqa.videoqa.decoder.torch.autocast", lambda *a, **k: torch.enable_grad())
         total, _ = setup.task.loss(setup.model.to("meta").train(), batch)
     total.backward()
     assert total.is_meta

@@ -12,12 +12,12 @@ from typing import Literal
 from torch import Tensor, nn
 
 from ..data.examples import FeatureInfo
-from ..transtr.answerer import AnswererConfig, Evidence, Video
-from ..transtr.attention import Block, Sizes
+from ..layers.attention import AttentionBlock, Sizes
+from ..videoqa.model import Evidence, ModelConfig, Video
 
 # %% ../../nbs/baselines/blind.ipynb #52b55515
 @dataclass(frozen=True)
-class BlindConfig(AnswererConfig):
+class BlindConfig(ModelConfig):
     """The blind baseline has no settings of its own."""
 
     name: Literal["blind"] = "blind"
@@ -31,7 +31,7 @@ class Blind(nn.Module):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.block = Block(sizes, inner=True, cross=False, full=True)
+        self.block = AttentionBlock(sizes, inner=True, cross=False, full=True)
 
     def forward(self, video: Video, words: Tensor, word_mask: Tensor) -> Evidence:
         return Evidence(self.block(words, word_mask)[0], word_mask.to(words.dtype))

@@ -14,20 +14,20 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stvqa.baselines.graphs import (
+from ..data.examples import FeatureInfo
+from stvqa.layers.graph_networks import (
     AttentionPool,
     GraphConvolution,
     evidence,
     masked_softmax,
     start_plainly,
 )
-from ..data.examples import FeatureInfo
-from ..transtr.answerer import Answerer, AnswererConfig, Evidence, Rationale, Video
 from ..transtr.reasoning import weighted_mean
+from ..videoqa.model import Evidence, ModelConfig, Rationale, Video, VideoQAModel
 
 # %% ../../nbs/baselines/eigv.ipynb #c45ae901
 @dataclass(frozen=True)
-class EIGVConfig(AnswererConfig):
+class EIGVConfig(ModelConfig):
     """EIGV's own settings."""
 
     name: Literal["eigv"] = "eigv"
@@ -35,7 +35,7 @@ class EIGVConfig(AnswererConfig):
     temperature: PositiveFloat = 0.1
     grounding: NonNegativeFloat = 1.0  # the weight of both losses; 0 leaves the bare graph model
 
-    def align(self, model: Answerer) -> None:
+    def align(self, model: VideoQAModel) -> None:
         start_plainly(model)
         own = cast(EIGV, model.backbone)
         graph, same = own.graph, torch.eye(self.width)
@@ -51,7 +51,7 @@ class EIGVConfig(AnswererConfig):
 class JointGraph(nn.Module):
     """Frames (B, T, D) and words to a summary (B, D) and the updated nodes (B, T + L, D)."""
 
-    def __init__(self, config: AnswererConfig) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         width = config.width
         self.phi, self.convolve = config.linear(width), GraphConvolution(config, layers=1)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from ..data.examples import FeatureInfo
-from ..transtr.answerer import AnswererConfig, Evidence, Video
-from ..transtr.attention import Block
+from ..layers.attention import AttentionBlock
+from ..videoqa.model import Evidence, ModelConfig, Video
 
 # %% ../../nbs/baselines/mean_pooled.ipynb #7f595efe
 @dataclass(frozen=True)
-class MeanPooledConfig(AnswererConfig):
+class MeanPooledConfig(ModelConfig):
     """The mean-pooled baseline has no settings of its own."""
 
     name: Literal["mean-pooled"] = "mean-pooled"
@@ -30,11 +30,11 @@ class MeanPooledConfig(AnswererConfig):
 class MeanPooled(nn.Module):
     """One transformer layer over the mean frame and the question's words."""
 
-    def __init__(self, config: AnswererConfig, frame_width: int) -> None:
+    def __init__(self, config: ModelConfig, frame_width: int) -> None:
         super().__init__()
         self.projection = config.projection(frame_width, "frame features")
         self.drop = nn.Dropout(config.feature_dropout)
-        self.block = Block(config.sizes(), inner=True, cross=False, full=True)
+        self.block = AttentionBlock(config.sizes(), inner=True, cross=False, full=True)
 
     def forward(self, video: Video, words: Tensor, word_mask: Tensor) -> Evidence:
         mean = video.frames.mean(1)

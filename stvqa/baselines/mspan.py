@@ -13,14 +13,14 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from .graphs import GraphConvolution, evidence, start_plainly
 from ..data.examples import FeatureInfo
-from ..transtr.answerer import Answerer, AnswererConfig, Evidence, Video
+from ..layers.graph_networks import GraphConvolution, evidence, start_plainly
 from ..transtr.reasoning import weighted_mean
+from ..videoqa.model import Evidence, ModelConfig, Video, VideoQAModel
 
 # %% ../../nbs/baselines/mspan.ipynb #f033e133
 @dataclass(frozen=True)
-class MSPANConfig(AnswererConfig):
+class MSPANConfig(ModelConfig):
     """MSPAN's own settings."""
 
     name: Literal["mspan"] = "mspan"
@@ -28,7 +28,7 @@ class MSPANConfig(AnswererConfig):
     rounds: PositiveInt = 3
     graph_layers: PositiveInt = 2
 
-    def align(self, model: Answerer) -> None:
+    def align(self, model: VideoQAModel) -> None:
         start_plainly(model)
         own = cast(MSPAN, model.backbone)
         own.score.weight.fill_(8 / self.width**0.5)  # pool the nodes that resemble the question
@@ -49,7 +49,7 @@ def pyramid(frames: Tensor, scales: int) -> list[Tensor]:
 class Guided(nn.Module):
     """g(x, q), for nodes (B, I, D) and a question (B, 1, D)."""
 
-    def __init__(self, config: AnswererConfig) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.node, self.question = config.linear(config.width), config.linear(config.width)
         self.drop = nn.Dropout(config.dropout)
@@ -62,7 +62,7 @@ class Guided(nn.Module):
 class AcrossScales(nn.Module):
     """Updates `nodes` from the `senders` of the next finer or coarser scale."""
 
-    def __init__(self, config: AnswererConfig) -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.key, self.value = Guided(config), Guided(config)
         self.query, self.merge = config.linear(config.width), config.linear(2 * config.width)

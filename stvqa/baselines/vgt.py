@@ -14,29 +14,29 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from stvqa.baselines.graphs import (
+from ..data.examples import FeatureInfo
+from ..layers.attention import AttentionBlock, sine_positions
+from stvqa.layers.graph_networks import (
     AttentionPool,
     GraphConvolution,
     evidence,
     masked_softmax,
     start_plainly,
 )
-from ..data.examples import FeatureInfo
-from ..transtr.answerer import Answerer, AnswererConfig, Evidence, Video
-from ..transtr.attention import Block, sine_positions
 from ..transtr.model import ObjectEncoder, TranSTRConfig
 from ..transtr.reasoning import weighted_mean
+from ..videoqa.model import Evidence, ModelConfig, Video, VideoQAModel
 
 # %% ../../nbs/baselines/vgt.ipynb #be68da50
 @dataclass(frozen=True)
-class VGTConfig(AnswererConfig):
+class VGTConfig(ModelConfig):
     """VGT's own settings."""
 
     name: Literal["vgt"] = "vgt"
     clip: PositiveInt = 4  # frames
     graph_layers: PositiveInt = 2
 
-    def align(self, model: Answerer) -> None:
+    def align(self, model: VideoQAModel) -> None:
         start_plainly(model)
         own = cast(VGT, model.backbone)
         words, gain = model.word_projection, 1.5
@@ -87,7 +87,7 @@ class DynamicGraph(nn.Module):
 
     def __init__(self, config: VGTConfig) -> None:
         super().__init__()
-        self.along_tracks = Block(config.sizes(), inner=True, cross=False, full=True)
+        self.along_tracks = AttentionBlock(config.sizes(), inner=True, cross=False, full=True)
         self.relate = nn.Linear(config.width, 2 * max(1, config.width // 2))
         self.a, self.b = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
         self.convolve = GraphConvolution(config, config.graph_layers)
@@ -123,7 +123,7 @@ class VGT(nn.Module):
                 DynamicGraph(config),
             )
             self.merge = nn.Sequential(config.linear(2 * config.width), nn.ELU())
-        self.across_clips = Block(config.sizes(), inner=True, cross=False, full=True)
+        self.across_clips = AttentionBlock(config.sizes(), inner=True, cross=False, full=True)
 
     def forward(self, video: Video, words: Tensor, word_mask: Tensor) -> Evidence:
         frames = self.clips(self.norm(self.project(video.frames)))

@@ -17,13 +17,13 @@ from ..cog.render import render
 from ..devices import autocast, pick_device
 from ..samnet.model import SAMNet
 from ..training.cog import PRESETS, CogTask
-from ..training.step import Step
 from ..training.task import Shard, Training
+from ..training.trainer import Trainer
 
 # %% ../../nbs/bench/samnet.ipynb #007252e2
-def _step(task: CogTask, recipe: Training, device: torch.device) -> Step:
+def _step(task: CogTask, recipe: Training, device: torch.device) -> Trainer:
     torch.manual_seed(0)
-    return Step(task.build_model().to(device).train(), task.loss, recipe)
+    return Trainer(task.build_model().to(device).train(), task, recipe)
 
 
 def _cases(name: str, batch: int, device: torch.device) -> Iterator[Row]:

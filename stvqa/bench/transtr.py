@@ -23,8 +23,8 @@ from ..devices import autocast
 from ..training.loop import Workers, fit
 from ..training.overrides import override
 from ..training.presets import preset
-from ..training.step import Step
 from ..training.task import Shard, Task
+from ..training.trainer import Trainer
 from ..training.videoqa import VideoQAConfig
 
 # %% ../../nbs/bench/transtr.ipynb #6a88bd58
@@ -93,7 +93,7 @@ def loss_gap(config: VideoQAConfig, device: torch.device, steps: int) -> float:
         task = settings.task()
         task.prepare(device)
         torch.manual_seed(0)
-        step = Step(task.build_model().to(device).eval(), task.loss, settings.training)
+        step = Trainer(task.build_model().to(device).eval(), task, settings.training)
         losses.append(torch.stack([step(task.batch(0, Shard())) for _ in range(steps)]))
     gap = (losses[0] / losses[1] - 1).abs().max().item()
     if not gap < 0.05:
@@ -127,7 +127,7 @@ def _cases(name: str, size: Size, folder: Path, whole: bool) -> Iterator[Row]:
 
     task = config.task()
     task.prepare(device)
-    step = Step(task.build_model().to(device).train(), task.loss, config.training)
+    step = Trainer(task.build_model().to(device).train(), task, config.training)
     made = [task.batch(number, Shard()) for number in range(distinct)]
     batches = cycle([{key: x.to(device) for key, x in each.items()} for each in made])
     warmup = 1 if slow else 2 * distinct

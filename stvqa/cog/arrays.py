@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .language import FAMILIES
-from .solver import Example, Scene
+from .solver import CogExample, Scene
 from stvqa.cog.vocabulary import (
     ANSWERS,
     COLORS,
@@ -54,12 +54,12 @@ def object_array(scenes: Iterable[Scene]) -> NDArray[np.int16]:
     return _padded(frames, np.array(lengths, int))
 
 
-def pack(examples: Iterable[Example]) -> Arrays:
+def pack(examples: Iterable[CogExample]) -> Arrays:
     """The arrays of some examples, taken one at a time. `family` indexes `FAMILIES`."""
     words, families, lengths = bytearray(), [], []
     labels: list[int] = []  # per frame: the answer's index, then its position
 
-    def noted(example: Example) -> Scene:
+    def noted(example: CogExample) -> Scene:
         words.extend(word_ids(example.question))
         families.append(_INDEX[example.family])
         lengths.append(len(example.answers))

@@ -23,7 +23,7 @@ from pydantic_core import from_json
 
 from .generator import MAX_FRAMES, Variant, generate, reach, variant_named
 from .language import FAMILIES, parse
-from .solver import Answer, Example, Scene, Solver, Thing
+from .solver import Answer, CogExample, Scene, Solver, Thing
 from .vocabulary import ANSWERS, COLORS, SHAPES
 from ..errors import InputError, listing
 from ..storage import exclusive, replacing
@@ -42,7 +42,7 @@ def stored(answer: Answer) -> str | list[float]:
     )
 
 
-def to_line(example: Example) -> str:
+def to_line(example: CogExample) -> str:
     """An example in the official form."""
     frames: dict[Thing, list[int]] = {}
     for t, things in enumerate(example.scene):
@@ -71,7 +71,7 @@ def _position(pair: Any) -> tuple[int, int]:
     return int(x * 1000 + 0.5), int(y * 1000 + 0.5)
 
 
-def from_line(line: str, memory: int | None = None) -> Example:
+def from_line(line: str, memory: int | None = None) -> CogExample:
     """The example on a line. By default a scan may go back to the first frame."""
     row = from_json(line)  # faster than the standard library's, and parsing is most of reading
     count, family, question = row["epochs"], row["family"], row["question"]
@@ -94,7 +94,7 @@ def from_line(line: str, memory: int | None = None) -> Example:
         raise InputError(f"a frame has more than {MAX_THINGS} objects")
     answers = [_position(a) if isinstance(a, list) else _ANSWERS[a] for a in row["answers"]]
     memory = count if memory is None else memory
-    return Example(family, question, scene, answers, reach(family, memory))
+    return CogExample(family, question, scene, answers, reach(family, memory))
 
 # %% ../../nbs/cog/files.ipynb #3c072c84
 SPLITS = ("train", "val", "test")
@@ -150,7 +150,7 @@ def _digest(file: Path) -> bytes:
     return digest.digest()
 
 
-def _read_file(file: Path) -> Iterator[Example]:
+def _read_file(file: Path) -> Iterator[CogExample]:
     named = _SPLIT_FOLDER.fullmatch(file.absolute().parent.name)
     memory = int(named[2]) if named else None
     found = False
@@ -163,7 +163,7 @@ def _read_file(file: Path) -> Iterator[Example]:
         raise InputError(f"{file} holds no examples. Copy or generate it again.")
 
 
-def _read_line(line: str, memory: int | None, file: Path, number: int) -> Example:
+def _read_line(line: str, memory: int | None, file: Path, number: int) -> CogExample:
     try:
         example = from_line(line, memory)
         parse(example.question)
@@ -180,7 +180,7 @@ def _read_line(line: str, memory: int | None, file: Path, number: int) -> Exampl
     raise InputError(f"{file}, line {number}: {fault}")
 
 
-def read_examples(path: str | Path, split: str | None = None) -> Iterator[Example]:
+def read_examples(path: str | Path, split: str | None = None) -> Iterator[CogExample]:
     """Every example of a file or folder, in order."""
     for file in find_files(path, split):
         yield from _read_file(file)
@@ -189,7 +189,7 @@ def read_examples(path: str | Path, split: str | None = None) -> Iterator[Exampl
 _SHARD = 500_000  # examples in a training file
 
 
-def _write_file(file: Path, examples: Iterable[Example]) -> None:
+def _write_file(file: Path, examples: Iterable[CogExample]) -> None:
     with replacing(file) as scratch:
         with scratch.open("wb") as raw, gzip.GzipFile("", "wb", 4, raw, mtime=0) as packed:
             lines, gap = map(to_line, examples), ""
@@ -222,7 +222,7 @@ def write_dataset(
                 if split == "train":
                     stream = generate(variant, per_family, seed, split, families)
                     shards = range(-(-per_family * len(families) // _SHARD))
-                    parts: dict[object, Iterator[Example]] = {
+                    parts: dict[object, Iterator[CogExample]] = {
                         shard: islice(stream, _SHARD) for shard in shards
                     }
                 else:

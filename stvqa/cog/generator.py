@@ -16,13 +16,13 @@ from stvqa.cog.language import (
     FAMILIES,
     Branch,
     Node,
+    ObjectQuery,
     Pair,
     Query,
-    Selection,
     draw_question,
     parse,
 )
-from .solver import Answer, Description, Example, Region, Solver, Thing, beside
+from .solver import Answer, CogExample, Description, Region, Solver, Thing, beside
 from .vocabulary import COLORS, SHAPES
 from ..errors import InputError, listing
 
@@ -138,7 +138,7 @@ class _Stage(Solver):
 
 # %% ../../nbs/cog/generator.ipynb #0de80cee
 class _Builder(_Stage):
-    shared: Selection | None = None  # both tested and pointed at, so granted once
+    shared: ObjectQuery | None = None  # both tested and pointed at, so granted once
 
     def wish(self, node: Node, t: int, value: Answer = None) -> None:
         """Steer the scene so that `node` has `value` at frame `t`; by default, a random one."""
@@ -183,7 +183,7 @@ class _Builder(_Stage):
         if not left:
             self.wish(node.left, t, other if right else known)
 
-    def present(self, node: Selection, t: int, kind: str = "", value: Answer = None) -> None:
+    def present(self, node: ObjectQuery, t: int, kind: str = "", value: Answer = None) -> None:
         if (thing := self.ensure(self.describe(node, t)[0], node.time, t)) is None:
             return
         if isinstance(value, tuple):
@@ -195,7 +195,7 @@ class _Builder(_Stage):
             place = self.position(beside(_OPPOSITE[node.side], thing.x, thing.y))
         self.inward(node, t, thing.color, thing.shape, place)
 
-    def absent(self, node: Selection, t: int) -> None:
+    def absent(self, node: ObjectQuery, t: int) -> None:
         (color, shape, _), _ = self.describe(node, t)
         color = color or (self.pick(COLORS) if node.color_of else None)
         shape = shape or (self.pick(SHAPES) if node.shape_of else None)
@@ -211,7 +211,9 @@ class _Builder(_Stage):
         self.ensure((near_color, near_shape, region), node.time, t)
         self.inward(node, t, color, shape, place)
 
-    def inward(self, node: Selection, t: int, color: Answer, shape: Answer, place: Answer) -> None:
+    def inward(
+        self, node: ObjectQuery, t: int, color: Answer, shape: Answer, place: Answer
+    ) -> None:
         if node.anchor:
             self.present(node.anchor, t, "point", place)
         if node.shape_of:
@@ -260,7 +262,7 @@ def reach(family: str, memory: int) -> int:
     return 4 if family in SCRIPTED else memory
 
 
-def draw_example(family: str, variant: Variant, rng: Random) -> Example:
+def draw_example(family: str, variant: Variant, rng: Random) -> CogExample:
     """One random example."""
     question = draw_question(family, rng)
     tree, builder = parse(question), _Builder(variant, rng)
@@ -274,7 +276,7 @@ def draw_example(family: str, variant: Variant, rng: Random) -> Example:
                 builder.distract(t)
             builder.wish(tree, t)
     answers = [builder.value(tree, t) for t in range(variant.frames)]
-    return Example(family, question, builder.scene, answers, builder.memory)
+    return CogExample(family, question, builder.scene, answers, builder.memory)
 
 
 def generate(
@@ -283,7 +285,7 @@ def generate(
     seed: int = 0,
     split: str = "train",
     families: Sequence[str] = tuple(FAMILIES),
-) -> Iterator[Example]:
+) -> Iterator[CogExample]:
     """`per_family` rounds of one example from each family."""
     if unknown := [name for name in families if name not in FAMILIES]:
         raise InputError(f"Unknown family {listing(unknown)}. Choose from {', '.join(FAMILIES)}.")

@@ -27,9 +27,9 @@ from ..devices import autocast
 from .filmstrip import strip_html
 from .frames import Box, Frame, best_boxes, made_a_choice
 from ..training.answering import by_kind, ranking
-from ..training.shape import right_text
+from ..training.data_spec import right_text
 from ..training.videoqa import VideoQATask
-from ..transtr.answerer import Rationale
+from ..videoqa.model import Rationale
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -116,7 +116,7 @@ def object_labels(task: VideoQATask, model: Any, video: VideoFeatures, frame: in
     """A name, or "", for each object in one `frame` of a single `video`."""
     if video.labels is not None:
         return [label.decode(errors="ignore") for label in video.labels[0, frame]]
-    if not (task.shape.similarity and task.shape.info.object_encoder == WINDOWS):
+    if not (task.spec.similarity and task.spec.info.object_encoder == WINDOWS):
         return [""] * video.objects.shape[2]
     regions = torch.from_numpy(video.objects[0, frame]).to(model.scorer.log_prior)
     regions = model.centres["objects"](regions) if model.centres else regions
@@ -124,7 +124,7 @@ def object_labels(task: VideoQATask, model: Any, video: VideoFeatures, frame: in
     best = (cosines + FAVOUR_COMMON * model.scorer.log_prior).argmax(1, keepdim=True)
     close = cosines.gather(1, best) > CLOSE_ENOUGH
     pairs = zip(best.flatten().tolist(), close.flatten().tolist(), strict=True)
-    return [task.shape.answers[index] if ok else "" for index, ok in pairs]
+    return [task.spec.answers[index] if ok else "" for index, ok in pairs]
 
 # %% ../../nbs/report/explanation.ipynb #73ddd140
 SHOWN_SIDE = 480  # pixels
@@ -162,7 +162,7 @@ def explain_examples(
                 scene = torch.from_numpy(features.objects[features.videos[example.video]])
                 shown = pictures(render(scene.long()).numpy())
             frames = _frames(task, model, example, features.read([example.video]), rationale, shown)
-            probabilities = _probabilities(example, task.shape.answers, logits[0].cpu())
+            probabilities = _probabilities(example, task.spec.answers, logits[0].cpu())
             explanations[example] = Explanation(example, probabilities, frames)
     return [explanations[example] for example in examples]
 
@@ -188,8 +188,8 @@ def _frames(
     if rationale is None:  # the model selects nothing
         rationale = Rationale(*torch.zeros(2, 1, count), *torch.zeros(2, 1, count, 0))
     why = Rationale._make(x if x is None else x[0].float().cpu() for x in rationale)
-    pieces = task.language.pieces(
-        bare(example.question) if task.shape.by_text else example.question
+    pieces = task.tokenizer.pieces(
+        bare(example.question) if task.spec.by_text else example.question
     )
 
     def boxes(t: int) -> list[Box]:

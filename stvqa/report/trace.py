@@ -20,7 +20,7 @@ from torch import nn
 
 from ..cog.arrays import object_array
 from ..cog.render import SIZE, render
-from ..cog.solver import Answer, Example
+from ..cog.solver import Answer, CogExample
 from ..cog.vocabulary import ANSWERS, split_words, word_ids
 from ..errors import InputError
 from ..samnet.cell import GATES
@@ -46,7 +46,7 @@ class Watched:
         return len(self.trace.words)
 
 
-def watch(example: Example, run: str | Path | nn.Module = "samnet-canonical") -> Watched:
+def watch(example: CogExample, run: str | Path | nn.Module = "samnet-canonical") -> Watched:
     """Run a run folder, a shipped checkpoint or a model in evaluation mode on `example`."""
     model = run if isinstance(run, nn.Module) else open_run(run).model()
     if not isinstance(model, SAMNet):

@@ -19,8 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 from ..devices import pick_device
 from .jobs import remembered
 from ..training.runs import open_run
-from ..training.step import Step
 from ..training.task import Shard
+from ..training.trainer import Trainer
 
 # %% ../../nbs/reproduce/costs.ipynb #6a2bf76d
 def milliseconds(work: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -64,7 +64,7 @@ def step_milliseconds(run: Path, root: Path, repeats: int) -> float:
     def measure() -> float:
         opened.task.prepare(device)
         batch = opened.task.batch(0, Shard())
-        step = Step(opened.model(device).train(), opened.task.loss, opened.config.training)
+        step = Trainer(opened.model(device).train(), opened.task, opened.config.training)
         return milliseconds(lambda: step(batch), device, repeats)
 
     return float(remembered(root, run, ["step", device.type, repeats], measure))

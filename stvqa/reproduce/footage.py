@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..data.annotations import read_annotations
 from ..data.examples import Example
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..data.tables import write_rows
 from ..errors import InputError, listing
 from ..settings import bundled
@@ -65,7 +65,7 @@ def _write(examples: Sequence[Example], file: Path) -> None:
 def _select(source: Path, folder: Path, ids: Path) -> None:
     """Write each split's questions, from whichever official files hold them."""
     splits = pd.read_csv(ids, dtype=str).set_index("video")["split"].to_dict()
-    official = Files("msrvtt", str(source))
+    official = DatasetFiles("msrvtt", str(source))
     present = [split for split in ("train", "val", "test") if official.has(split)]
     examples = [e for split in present for e in official.examples(split) if e.video in splits]
     if missing := sorted(map(str, splits.keys() - {example.video for example in examples})):
@@ -94,7 +94,7 @@ def make_msrvtt1k(data: Path, ids: Path | None = None, frame_encoder: str | None
         _write(with_options(read_annotations(files["test"])), folder / "test-options.csv")
     try:
         for file in files.values():
-            Files(folder=str(folder)).load(str(file))
+            DatasetFiles(folder=str(folder)).load(str(file))
     except InputError:  # some features are missing
         from stvqa.data.extraction import extract  # only this needs PyAV
 

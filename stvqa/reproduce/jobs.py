@@ -31,11 +31,12 @@ from stvqa.reproduce.keys import (
     weights_key,
     why_new,
 )
-from .places import digest
+from .output_dirs import digest
 from ..storage import write_json
+from ..training.export import copy_run
 from ..training.loop import fit
 from ..training.overrides import override
-from ..training.runs import copy_run, open_run, read_record, stated
+from ..training.runs import open_run, read_record, stated
 from ..training.videoqa import VideoQAConfig
 
 # %% ../../nbs/reproduce/jobs.ipynb #acc4d8d3

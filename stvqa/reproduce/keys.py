@@ -20,10 +20,10 @@ from types import CodeType
 from typing import Any
 
 import stvqa
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..errors import listing
-from .places import digest
-from ..training.fingerprints import contents
+from .output_dirs import digest
+from ..training.fingerprints import checksums
 from ..training.outputs import data_files, files_at
 from ..training.paths import paths_in, with_paths
 from ..training.runs import MAY_CHANGE, find_run, flatten, stated
@@ -118,9 +118,9 @@ def _stamps(files: Iterable[Path]) -> tuple[Any, ...]:
 
 
 @cache
-def _split_digest(source: Files, split: str, stamps: tuple[Any, ...]) -> str:
+def _split_digest(source: DatasetFiles, split: str, stamps: tuple[Any, ...]) -> str:
     examples, features = source.load(split)
-    return digest([contents(examples, features).fingerprint, examples, features.info.frames])
+    return digest([checksums(examples, features).fingerprint, examples, features.info.frames])
 
 
 @cache
@@ -141,7 +141,7 @@ def data_key(config: Any, splits: Sequence[str]) -> dict[str, str]:
     """A digest of each of `splits`, and of any other files that `config` reads."""
     key = {}
     stamps = _stamps(data_files(config))
-    if isinstance(config.data, Files):
+    if isinstance(config.data, DatasetFiles):
         for split in splits:
             key[split] = _split_digest(config.data, split, stamps + _stamps(files_at(split)))
     elif stamps:

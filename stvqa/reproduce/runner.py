@@ -20,7 +20,7 @@ from jupyter_client.manager import AsyncKernelManager
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import InputError, listing
-from .places import Places
+from .output_dirs import OutputDirs
 from ..settings import bundled, load_settings
 from ..storage import exclusive, replacing
 
@@ -128,7 +128,7 @@ def reproduce(
     """Run the experiment `name`, those that start with it, or "all". A repeated call resumes."""
     given = {key: value for key, value in [("scale", scale), ("out", out), ("gpus", gpus)] if value}
     values = {"scale": load_settings().scale, **(parameters or {}), **given}
-    places = Places.of(str(values["scale"]), values.get("out", ""))
+    places = OutputDirs.of(str(values["scale"]), values.get("out", ""))
     plan = _plan(name, values)
     at_once = min(4, _cores()) if places.scale == "smoke" else 1
 

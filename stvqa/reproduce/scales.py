@@ -16,7 +16,7 @@ from typing import Any, get_args
 from ..cog.detector import CogLong
 from ..cog.long import QuestionType
 from ..data.annotations import SOURCES
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..errors import InputError
 from ..training.overrides import override
 from ..training.presets import preset
@@ -77,9 +77,9 @@ def data_name(config: Any) -> str:
     """What a table calls the data of `config`. Generated data never has a real data set's name."""
     if isinstance(config.data, CogLong):
         return "COG-Long" if config.data.videos.options else "COG-Long open-ended"
-    if isinstance(config.data, Files) and Path(config.data.folder or "").name == "msrvtt1k":
+    if isinstance(config.data, DatasetFiles) and Path(config.data.folder or "").name == "msrvtt1k":
         return "drawn clips" if STAND_IN in Path(config.data.folder or "").parts else "MSRVTT-1k"
-    if isinstance(config.data, Files):
+    if isinstance(config.data, DatasetFiles):
         return NAMES.get(config.data.dataset, config.data.dataset)
     return "COG files" if config.data.path else f"COG {config.data.variant.capitalize()}"
 
@@ -157,9 +157,11 @@ def _layout(folder: Path) -> dict[str, str]:
 
 # %% ../../nbs/reproduce/scales.ipynb #d3770878
 def check_data(sources: Iterable[Any]) -> None:
-    """Raise one error that lists all that is missing from the `Files` among `sources`."""
+    """Raise one error that lists all that is missing from the `DatasetFiles` among `sources`."""
     faults = []
-    for files in dict.fromkeys(replace(s, bursts=False) for s in sources if isinstance(s, Files)):
+    for files in dict.fromkeys(
+        replace(s, bursts=False) for s in sources if isinstance(s, DatasetFiles)
+    ):
         found = []
         for split in ("train", "val", "test"):
             try:

@@ -24,7 +24,7 @@ from ..report.plots import save_figure
 from ..report.tables import as_markdown, write_table
 from .footage import make_msrvtt1k, make_stand_in
 from .jobs import Outcome, outcome, train_all
-from .places import Places
+from .output_dirs import OutputDirs
 from .scales import FOOTAGE, STAND_IN, check_data, data_name, scaled
 from ..settings import bundled, load_settings
 from ..storage import write_json
@@ -43,7 +43,9 @@ def published(name: str) -> pd.DataFrame:
 class Runs:
     """The runs of one experiment. The arguments are the notebook's parameters."""
 
-    def __init__(self, places: Places, data: str, seeds: int, changes: str, gpus: object) -> None:
+    def __init__(
+        self, places: OutputDirs, data: str, seeds: int, changes: str, gpus: object
+    ) -> None:
         self.places, self.scale, self.used = places, places.scale, dict[Path, None]()
         self.data = Path(str(data) if data else load_settings().data).expanduser().resolve()
         self.has_footage = False
@@ -166,7 +168,7 @@ class Study(Runs):
     ) -> None:
         given = {"data": data, "seeds": seeds, "changes": changes, **others}
         unusual = {key: value for key, value in given.items() if value}
-        super().__init__(Places.of(str(scale), out, unusual), data, seeds, changes, gpus)
+        super().__init__(OutputDirs.of(str(scale), out, unusual), data, seeds, changes, gpus)
         self.name, self.redraw, self.about = name, redraw, dict[str, Any]()
 
     def results(self, measure: Callable[[], Rows]) -> pd.DataFrame:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..cog.arrays import ANSWER_INDEX, Arrays
-from ..cog.language import Constant, Node, Pair, Query, Selection, parse
-from ..cog.solver import Example, Solver
+from ..cog.language import Constant, Node, ObjectQuery, Pair, Query, parse
+from ..cog.solver import CogExample, Solver
 from ..cog.vocabulary import ANSWERS, COLORS, SHAPES, split_words
 from ..errors import InputError
 from .config import SAMNetConfig
@@ -35,20 +35,20 @@ class Instruction:
     """One step: its words, what it looks for, whether it stores that, and what it completes."""
 
     words: Sequence[int]
-    selection: Selection | None = None
+    selection: ObjectQuery | None = None
     stores: bool = False
     completes: Node | None = None
 
 
-def program(node: Node | Selection) -> list[Instruction]:
+def program(node: Node | ObjectQuery) -> list[Instruction]:
     """The steps that evaluate `node`, in order."""
     if isinstance(node, Constant):
         return [Instruction([node.place], completes=node)]
-    if isinstance(node, Selection):
+    if isinstance(node, ObjectQuery):
         past, inner = node.time != "now", node.anchor or node.color_of or node.shape_of
         if inner is None:
             return [Instruction(node.words, node, past)]
-        bare = Selection(node.time, node.color, node.shape)
+        bare = ObjectQuery(node.time, node.color, node.shape)
         store = [Instruction(node.words, bare, True)] if past else []
         # The second word after the selection's own is the side, or the shared attribute.
         return [*store, *program(inner), Instruction([*node.words, node.words.stop + 1], node)]
@@ -61,7 +61,7 @@ def program(node: Node | Selection) -> list[Instruction]:
     return steps if node.kind == "and" else [*steps[:-1], replace(steps[-1], completes=node)]
 
 # %% ../../nbs/samnet/guidance.ipynb #ff04cccd
-def targets(examples: Sequence[Example]) -> Arrays:
+def targets(examples: Sequence[CogExample]) -> Arrays:
     """The guidance arrays of some examples."""
     frames = max(len(example.scene) for example in examples)
     steps: list[tuple[int, int, bool]] = []

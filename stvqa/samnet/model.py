@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from ..cog.vocabulary import ANSWERS
-from .cell import Cell, Step
+from .cell import Cell, CellOutput
 from .config import SAMNetConfig
-from .controller import Controller, Plan
+from .controller import Controller, ControlPlan
 from .encoders import Affine, ImageEncoder
 from .memory import Memory, empty_memory, write
 
@@ -43,7 +43,7 @@ class Output(NamedTuple):
 class State(NamedTuple):
     """All that SAMNet keeps between frames."""
 
-    plan: Plan
+    plan: ControlPlan
     summary: Tensor  # (B, D): every frame starts from it
     memory: Memory
 
@@ -98,7 +98,7 @@ class SAMNet(nn.Module):
         before, records = memory.slots, []
         for control, time in zip(controls.unbind(1), times.unbind(1), strict=True):
             slots = memory.slots if self.config.writes == "step" else before
-            step: Step = self.cell(control, time, summary, cells, slots)
+            step: CellOutput = self.cell(control, time, summary, cells, slots)
             summary = step.summary
             records.append((step.image, step.read, step.gates, memory.head, summary))
             if self.config.memory:

@@ -18,7 +18,7 @@ from ..data.batches import Batcher
 from ..data.examples import Example
 from .loop import prefetch
 from .task import Batch, Records, Shard
-from ..transtr.answerer import Answer, Rationale
+from ..videoqa.model import Rationale, VideoQAOutput
 
 # %% ../../nbs/training/answering.ipynb #a96fd463
 def blanked(batch: Batch, rationale: Rationale) -> dict[str, Batch]:
@@ -66,7 +66,7 @@ def answer_all(
     batcher.encode()
     batches = prefetch(lambda start: batcher(order[start : start + size]), starts, device)
 
-    def best(asked: list[Example], answer: Answer) -> list[Any]:
+    def best(asked: list[Example], answer: VideoQAOutput) -> list[Any]:
         found: list[Any] = []
         for example, logits in zip(asked, answer.logits.cpu(), strict=True):
             (index,) = ranking(logits, example.options or answers, example.question, 1)

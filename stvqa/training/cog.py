@@ -34,13 +34,13 @@ from ..cog.files import find_files, read_examples, split_of
 from ..cog.generator import VARIANTS, generate, variant_named
 from ..cog.language import CLASSIFICATION, FAMILIES
 from ..cog.render import render
-from ..cog.solver import Example
+from ..cog.solver import CogExample
 from ..cog.vocabulary import ANSWERS
 from ..errors import InputError
 from ..samnet.config import PAPER, RECIPE, RELEASED, SAMNetConfig
 from ..samnet.guidance import Guidance, GuidedSAMNet, targets
 from .runs import load_weights
-from .task import Batch, Records, Shard, Training, shuffled
+from .task import Batch, Records, RunConfig, Shard, Task, Training, shuffled
 
 # %% ../../nbs/training/cog.ipynb #a8ab080d
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class CogData:
 
 
 @dataclass(frozen=True)
-class CogConfig:
+class CogConfig(RunConfig):
     """All settings of a run on COG."""
 
     model: SAMNetConfig | CogModelConfig = PAPER
@@ -99,7 +99,7 @@ def score_frames(records: Records) -> dict[str, Any]:
     } | ({"by_length": lengths} if len(lengths) > 1 else {})
 
 # %% ../../nbs/training/cog.ipynb #bd99ab51
-class CogTask:
+class CogTask(Task):
     """COG for the common loop."""
 
     names: Sequence[str] = tuple(FAMILIES)
@@ -114,7 +114,7 @@ class CogTask:
         self.config, self.pool, self.validation = config, Arrays(), Arrays()
         self._order = lru_cache(2)(partial(self._shuffle, config.training.seed))
 
-    def examples(self, data: str) -> Iterable[Example]:
+    def examples(self, data: str) -> Iterable[CogExample]:
         """The examples that `data` names."""
         source = self.config.data
         families = tuple(FAMILIES) if source.pointing else CLASSIFICATION
@@ -158,7 +158,11 @@ class CogTask:
         return GuidedCogModel(model) if self.config.guidance else CogModel(model)
 
     def start_from(self, model: nn.Module, run: Path) -> None:
-        load_weights(model, run)
+        load_weights(model, run, self)
+
+    def tune(self, model: nn.Module, device: torch.device) -> None:
+        if isinstance(model, GuidedSAMNet):
+            model.tune(device)
 
     def prepare(self, device: torch.device) -> tuple[int, str]:
         self.validation, self.pool, digest = self.load("val"), self.load("train"), hashlib.sha256()

@@ -37,8 +37,8 @@ from stvqa.training.runs import (
     read_summary,
     reading,
 )
-from .step import Step, schedule
-from .task import Batch, Config, Records, Shard, Task
+from .task import Batch, Records, RunConfig, Shard, Task
+from .trainer import Trainer, schedule
 
 # %% ../../nbs/training/loop.ipynb #a43c4319
 class Workers:
@@ -47,21 +47,21 @@ class Workers:
     def __init__(self, device: str = "auto") -> None:
         self.device = pick_device(device)
         self.shard = Shard()
-        self.team = None
+        self.accelerator = None
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             unused = DistributedDataParallelKwargs(find_unused_parameters=True)
-            self.team = Accelerator(cpu=self.device.type == "cpu", kwargs_handlers=[unused])
-            self.device = self.team.device
-            self.shard = Shard(self.team.process_index, self.team.num_processes)
-        self.first = self.shard.index == 0
+            self.accelerator = Accelerator(cpu=self.device.type == "cpu", kwargs_handlers=[unused])
+            self.device = self.accelerator.device
+            self.shard = Shard(self.accelerator.process_index, self.accelerator.num_processes)
+        self.is_main_process = self.shard.index == 0
 
     def gather(self, value: Any) -> list[Any]:
         """The `value` of every process. It returns when all have called it."""
-        return list(gather_object([value])) if self.team else [value]
+        return list(gather_object([value])) if self.accelerator else [value]
 
     def predict(self, task: Task, model: nn.Module, data: str, precision: str) -> Records:
         """The records of all of `data`, each example answered by exactly one process."""
-        if self.team:  # the processes' batch-norm statistics drift apart in training
+        if self.accelerator:  # the processes' batch-norm statistics drift apart in training
             for buffer in filter(torch.is_floating_point, model.buffers()):
                 torch.distributed.broadcast(buffer, 0)
         with torch.no_grad(), autocast(self.device, precision):
@@ -69,7 +69,7 @@ class Workers:
         return {key: record for part in self.gather(records) for key, record in part.items()}
 
 # %% ../../nbs/training/loop.ipynb #85c1778b
-def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, Any]:
+def fit(config: RunConfig, folder: str | Path, progress: bool = True) -> dict[str, Any]:
     """Train into `folder`, or go on from where it stopped, and return its summary."""
     folder = Path(folder)
     recipe = config.training
@@ -78,7 +78,7 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
     with ExitStack() as stack:
         check_folder(folder, config)
         check_recoverable(folder)
-        if workers.first:
+        if workers.is_main_process:
             with writing(folder):
                 stack.enter_context(exclusive(folder))
             check_folder(folder, config)  # another process may have claimed it meanwhile
@@ -95,15 +95,15 @@ def fit(config: Config, folder: str | Path, progress: bool = True) -> dict[str, 
         if recipe.start_from and not started:
             task.start_from(model, find_run(recipe.start_from))
         workers.gather(None)
-        if workers.first:
+        if workers.is_main_process:
             claim_folder(folder, config, fingerprint, workers.device)
             if not started:
                 with writing(folder / "assets"):
                     (folder / "assets").mkdir(exist_ok=True)
                     task.save(folder / "assets")
 
-        step = Step(model.to(workers.device), task.loss, recipe, workers.team)
-        recorder = Recorder(folder, step, writes=workers.first)
+        step = Trainer(model.to(workers.device), task, recipe, workers.accelerator)
+        recorder = Recorder(folder, step, writes=workers.is_main_process)
         steps, every = recipe.plan(size)
         task.batch(0, workers.shard)  # the first may encode frozen text, here on every core
         _replace_lost_weights(task, recorder, workers)
@@ -127,7 +127,7 @@ def _train(
     earlier = at.seconds
     unread: dict[int, dict[str, Any]] = {}
     batches = prefetch(lambda n: task.batch(n, workers.shard), range(at.step, steps), step.device)
-    quiet = not (progress and workers.first)
+    quiet = not (progress and workers.is_main_process)
     with tqdm(desc="training", total=steps, initial=at.step, disable=quiet, unit="step") as bar:
         step.model.train()
         for batch in batches:
@@ -233,7 +233,7 @@ def _validate(task: Task, recorder: Recorder, workers: Workers) -> None:
         at.forget_best()
     if at.validated(scores["accuracy"], step.recipe.plateau):
         recorder.save_best()
-        if workers.first:
+        if workers.is_main_process:
             write_json(recorder.folder / "predictions" / "val.json", records, indent=None)
 
 
@@ -253,8 +253,8 @@ def _prepare(task: Task, folder: Path, device: torch.device) -> tuple[int, str]:
     """The size of the training data, and its fingerprint in the format of the run in `folder`."""
     size, fingerprint = task.prepare(device)
     is_older = (folder / "run.json").exists() and read_record(folder)["format"] == 1
-    if is_older and hasattr(task, "first_fingerprint"):
-        fingerprint = task.first_fingerprint()
+    if is_older:
+        fingerprint = task.first_fingerprint() or fingerprint
     return size, fingerprint
 
 
@@ -262,7 +262,7 @@ def _summarise(task: Task, recorder: Recorder, workers: Workers, steps: int) -> 
     at = recorder.position
     summary: dict[str, Any] = {"finished": at.step == steps, "steps": at.step}
     summary |= {"seconds": round(at.seconds, 2), "best_step": at.best_step}
-    if at.step == steps and workers.first:
+    if at.step == steps and workers.is_main_process:
         with reading(file := recorder.folder / "predictions" / "val.json"):
             records = read_json(file)
         summary["val"] = task.score(records, "val")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.annotations import SPLITS, find_annotations
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..data.tables import TABLE_SUFFIXES, read_json
 from ..errors import InputError
 from ..settings import bundled
@@ -55,7 +55,7 @@ def data_files(config: Any) -> Iterator[Path]:
     for name, path in paths_in(stated(config)):
         if name in DATA_PATHS and name != "data.folder":
             yield from files_at(path)
-    if isinstance(source, Files):
+    if isinstance(source, DatasetFiles):
         folder = Path(str(source.located().folder))
         for split in SPLITS:
             with suppress(InputError):

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..cog.detector import CogLong
 from ..data.pretrained import encoder_name
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..errors import InputError
 from .cog import PRESETS as COG_PRESETS
 from .overrides import override
@@ -20,17 +20,17 @@ from .task import Training
 from .videoqa import VideoQAConfig
 from ..transtr.model import ALL_RELEASED, TranSTRConfig
 from ..transtr.rationalization import Selector
-from ..transtr.text import TextConfig
+from ..videoqa.text import TextConfig
 
 # %% ../../nbs/training/presets.ipynb #8776c788
 _CHOICE = Training(batch=32, epochs=15, lr=1e-5, text_lr=5e-6, plateau=0.25)
 _OPEN = Training(batch=256, epochs=12, lr=1e-4, text_lr=1e-5, plateau=0.1)
 _PAPER = {
-    "nextqa": VideoQAConfig(data=Files("nextqa"), training=_CHOICE),
-    "causalvid": VideoQAConfig(data=Files("causalvid"), training=_CHOICE),
-    "msvd": VideoQAConfig(data=Files("msvd"), training=_OPEN),
+    "nextqa": VideoQAConfig(data=DatasetFiles("nextqa"), training=_CHOICE),
+    "causalvid": VideoQAConfig(data=DatasetFiles("causalvid"), training=_CHOICE),
+    "msvd": VideoQAConfig(data=DatasetFiles("msvd"), training=_OPEN),
     "msrvtt": VideoQAConfig(
-        data=Files("msrvtt"), training=replace(_OPEN, batch=128), vocabulary=4000
+        data=DatasetFiles("msrvtt"), training=replace(_OPEN, batch=128), vocabulary=4000
     ),
 }
 _RELEASED = ALL_RELEASED | {"data.bursts": True}
@@ -57,7 +57,7 @@ CUSTOM = VideoQAConfig(
         matching=0.3,
     ),
     TextConfig("sentence-transformers/all-MiniLM-L6-v2", frozen=True, cache=True),
-    Files(),
+    DatasetFiles(),
     Training(
         batch=128,
         epochs=None,
@@ -73,7 +73,7 @@ CUSTOM = VideoQAConfig(
 CUSTOM_PAPER = VideoQAConfig(
     TranSTRConfig(width=256, heads=4, feed_forward=1024),
     TextConfig("sentence-transformers/all-MiniLM-L6-v2"),
-    Files(),
+    DatasetFiles(),
     Training(batch=32, epochs=20, lr=3e-4, text_lr=5e-5, warmup=10, decay=0.5, clip_norm=1.0),
 )
 COGLONG = VideoQAConfig(
@@ -117,4 +117,8 @@ def preset(name: str, changes: Mapping[str, Any] | None = None) -> Any:
     config = override(PRESETS[name.lower()], changes or {})
     if isinstance(config, VideoQAConfig) and config.text.cache:  # it is loaded again, by this name
         config = override(config, {"text.encoder": encoder_name(config.text.encoder)})
-    return replace(config, data=config.data.located()) if isinstance(config.data, Files) else config
+    return (
+        replace(config, data=config.data.located())
+        if isinstance(config.data, DatasetFiles)
+        else config
+    )

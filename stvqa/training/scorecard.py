@@ -13,10 +13,10 @@ from typing import Any
 from ..cog.generator import VARIANTS
 from ..cog.vocabulary import ANSWERS
 from ..data.annotations import SPLITS
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..evaluation.accuracy import comparable
 from .cog import CogTask
-from .fingerprints import contents
+from .fingerprints import checksums
 from .runs import Run, read_summary
 from .task import Records
 from .videoqa import VideoQATask
@@ -36,7 +36,7 @@ def scorecard(run: Run, data: str, records: Records) -> Scores:
 
 # %% ../../nbs/training/scorecard.ipynb #afab62a8
 def _source(source: Any, data: str) -> Scores:
-    if not isinstance(source, Files):
+    if not isinstance(source, DatasetFiles):
         return {"dataset": getattr(source, "dataset", type(source).__name__), "split": data}
     annotations = source.annotations(data)
     split = data
@@ -71,12 +71,12 @@ def _about_cog(task: CogTask, data: str, records: Records) -> Scores:
 def _caveats(task: VideoQATask, data: str) -> Scores:
     examples, features = task.load(data)
     found: Scores = {}
-    same_frames = features.info.frames == task.shape.info.frames  # or no checksum could match
+    same_frames = features.info.frames == task.spec.info.frames  # or no checksum could match
     if same_frames and (seen := task.trained_on()) is not None:
-        found["trained_on"] = len(contents(examples, features).identities & seen)
+        found["trained_on"] = len(checksums(examples, features).identities & seen)
     scorer = task.config.scorer
     if answers := [e.answer for e in examples if not e.options and e.answer is not None]:
-        known = {comparable(answer, scorer) for answer in task.shape.answers}
+        known = {comparable(answer, scorer) for answer in task.spec.answers}
         found["outside_vocabulary"] = sum(comparable(a, scorer) not in known for a in answers)
     return found
 
@@ -93,7 +93,7 @@ def _notes(run: Run, data: str, scores: Scores) -> list[str]:
         notes.append(f"{skipped:,} of the questions have no features, and are not counted.")
     if isinstance(run.task, VideoQATask):
         now = run.task.load(data)[1].info
-        then = run.task.shape.info
+        then = run.task.spec.info
         for name in ("frames", "objects"):
             if getattr(now, name) != getattr(then, name):
                 notes.append(

@@ -30,7 +30,7 @@ from ..data.batches import Batcher, Reading, VideoFeed, check_readable, targets
 from ..data.examples import Example, FeatureInfo, Features
 from ..data.packing import pack
 from ..data.pretrained import is_siglip
-from ..data.sources import Files
+from ..data.sources import DatasetFiles
 from ..data.spans import parse_span
 from ..data.tables import read_json
 from ..devices import autocast
@@ -39,32 +39,38 @@ from ..evaluation.accuracy import labelled, score_examples
 from ..evaluation.rationales import score_rationales
 from ..storage import write_json
 from .answering import answer_all, by_kind
-from .fingerprints import contents, load_identities, save_identities
+from .data_spec import DataSpec, count_answers, relocated, right_text
+from .fingerprints import checksums, load_identities, save_identities
 from .migration import first_fingerprint
 from .paths import Move, same_place
 from .runs import move_of, open_run, read_record, reading
-from .shape import Shape, count_answers, relocated, right_text
-from .task import Batch, Records, Shard, Training, shuffled
+from .task import Batch, Records, RunConfig, Shard, Task, Training, shuffled
 from .transfer import Labels, transfer
-from ..transtr.answerer import Answerer
 from ..transtr.model import TranSTRConfig
-from ..transtr.text import EncodedOutside, Language, Pretrained, TextConfig, Words
 from ..videoqa.centring import Centre
 from ..videoqa.frozen_text import FrozenText, caption_vectors, spelled
+from ..videoqa.model import VideoQAModel
+from stvqa.videoqa.text import (
+    EncodedOutside,
+    HFTokenizer,
+    ModelTokenizer,
+    TextConfig,
+    WordTokenizer,
+)
 from ..videoqa.text_scorer import TextScorer
 
 # %% ../../nbs/training/videoqa.ipynb #046df3f7
 Model = TranSTRConfig | BlindConfig | MeanPooledConfig | MSPANConfig | EIGVConfig | VGTConfig
-Source = Files | CogLong
+Source = DatasetFiles | CogLong
 
 
 @dataclass(frozen=True)
-class VideoQAConfig:
+class VideoQAConfig(RunConfig):
     """All the settings of a VideoQA run."""
 
     model: Annotated[Model, Field(discriminator="name")] = TranSTRConfig()
     text: TextConfig = TextConfig()
-    data: Annotated[Source, Field(discriminator="dataset")] = Files()
+    data: Annotated[Source, Field(discriminator="dataset")] = DatasetFiles()
     training: Training = Training()
     vocabulary: PositiveInt | None = None  # open-ended: how many of the commonest answers
 
@@ -78,20 +84,20 @@ class VideoQAConfig:
 
 # %% ../../nbs/training/videoqa.ipynb #be65dbf5
 @lru_cache(maxsize=4)
-def _language(name: str) -> Pretrained:
-    return Pretrained(TextConfig(name, frozen=True))
+def _tokenizer(name: str) -> HFTokenizer:
+    return HFTokenizer(TextConfig(name, frozen=True))
 
 
 @lru_cache(maxsize=4)
 def _frozen_text(name: str, device: torch.device, precision: str) -> FrozenText:
-    return FrozenText(_language(name), _language(name).encoder, device, precision)
+    return FrozenText(_tokenizer(name), _tokenizer(name).encoder, device, precision)
 
 # %% ../../nbs/training/videoqa.ipynb #31c79c31
 CENTRING_VIDEOS = 256  # enough for the mean of the features
 KEPT_ON_CPU = 2**30  # bytes of features; more are read from disk as they are needed
 
 
-class VideoQATask:
+class VideoQATask(Task):
     """A `Task`; with `folder`, it takes its language and shape from a saved run."""
 
     def __init__(self, config: VideoQAConfig, folder: Path | None = None) -> None:
@@ -111,10 +117,10 @@ class VideoQATask:
         return self.splits[data]
 
     @cached_property
-    def shape(self) -> Shape:
+    def spec(self) -> DataSpec:
         if self.folder:
             with reading(file := self.folder / "shape.json"):
-                saved = TypeAdapter(Shape).validate_python(read_json(file))
+                saved = TypeAdapter(DataSpec).validate_python(read_json(file))
             return replace(saved, info=relocated(saved.info, self.move))
         examples, features = self.load("train")
         model = self.config.model
@@ -123,30 +129,30 @@ class VideoQATask:
         answers = tuple(count_answers(texts, exact=self.config.scorer != "custom"))
         encoder = features.info.frame_encoder
         similarity = by_text and model.similarity and bool(encoder) and is_siglip(encoder)
-        return Shape(features.info, answers[: self.config.vocabulary], by_text, similarity)
+        return DataSpec(features.info, answers[: self.config.vocabulary], by_text, similarity)
 
     @cached_property
-    def language(self) -> Language:
+    def tokenizer(self) -> ModelTokenizer:
         text = self.config.text
         if text.outside:
-            return _language(text.encoder)
+            return _tokenizer(text.encoder)
         if self.folder and text.encoder == "words":
             with reading(self.folder / "words.json"):
-                return Words.load(self.folder, text.frozen)
+                return WordTokenizer.load(self.folder, text.frozen)
         if self.folder:
             with reading(self.folder / "text"):
-                return Pretrained(text, self.folder)
+                return HFTokenizer(text, self.folder)
         if text.encoder != "words":
-            return Pretrained(text)
+            return HFTokenizer(text)
         if isinstance(self.config.data, CogLong):
             words, vectors = list(word_vectors()), np.stack(list(word_vectors().values()))
         else:
             texts = {text for e in self.load("train")[0] for text in (e.question, *e.options)}
-            words = sorted({word for text in texts for word in Words.split(text)})
+            words = sorted({word for text in texts for word in WordTokenizer.split(text)})
             vectors = np.random.default_rng(0).standard_normal(
                 (len(words), self.config.model.width), np.float32
             )
-        return Words(words, torch.from_numpy(vectors), text.frozen)
+        return WordTokenizer(words, torch.from_numpy(vectors), text.frozen)
 
     def frozen(self, name: str) -> FrozenText:
         """The frozen encoder `name`, on this task's device."""
@@ -160,26 +166,26 @@ class VideoQATask:
             frozen = self.frozen(self.config.text.encoder)
             parts = [frozen.sentences(frozen.tokenizer.tokenise(texts))]
         else:
-            parts = [spelled(texts, self.language.width)]
-        if self.shape.similarity:
-            parts.append(caption_vectors(texts, self.frozen(self.shape.info.frame_encoder)))
+            parts = [spelled(texts, self.tokenizer.width)]
+        if self.spec.similarity:
+            parts.append(caption_vectors(texts, self.frozen(self.spec.info.frame_encoder)))
         return torch.cat(parts, dim=1)
 
-    def build_model(self) -> Answerer:
+    def build_model(self) -> VideoQAModel:
         config = self.config.model
-        shape = self.shape
+        shape = self.spec
         outside = self.config.text.outside
-        text = EncodedOutside(self.language.width) if outside else self.language.encoder()
+        text = EncodedOutside(self.tokenizer.width) if outside else self.tokenizer.encoder()
         scorer = None
         if shape.by_text:
             image_width = shape.info.frame_width if shape.similarity else 0
-            scorer = TextScorer(config.width, self.language.width, image_width, len(shape.answers))
-        model = Answerer(config, text, shape.info, len(shape.answers) or None, scorer)
+            scorer = TextScorer(config.width, self.tokenizer.width, image_width, len(shape.answers))
+        model = VideoQAModel(config, text, shape.info, len(shape.answers) or None, scorer)
         if not self.folder:  # a saved run's weights follow
             self._fit_to_data(model)
         return model
 
-    def _fit_to_data(self, model: Answerer) -> None:
+    def _fit_to_data(self, model: VideoQAModel) -> None:
         """Give a new model the means of the features, and what it knows of the answers."""
         if model.centres:
             examples, features = self.load("train")
@@ -192,34 +198,38 @@ class VideoQATask:
             for name, centre in model.centres.items():
                 assert isinstance(centre, Centre)
                 centre.fit(torch.from_numpy(samples[name]))
-        language = self.language
-        answers = self.shape.answers
+        tokenizer = self.tokenizer
+        answers = self.spec.answers
         if model.scorer is not None:
             model.scorer.fit(self.answer_vectors(answers))
             self._set_vocabulary(model.scorer)
         elif self.config.model.aligned and answers and not self.config.text.outside:
-            model.start_from_answers(pack(language.tokenise(answers), language.pad, language.row))
+            model.start_from_answers(
+                pack(tokenizer.tokenise(answers), tokenizer.pad, tokenizer.row)
+            )
 
     def _set_vocabulary(self, scorer: TextScorer) -> None:
-        answers = self.shape.answers
+        answers = self.spec.answers
         numbers = np.array(targets(list(map(right_text, self.load("train")[0])), answers))
         counts = np.bincount(numbers[numbers >= 0], minlength=len(answers))
         scorer.set_vocabulary(self.answer_vectors(answers), torch.from_numpy(counts))
 
     def start_from(self, model: nn.Module, run: Path) -> None:
         source = open_run(run)
-        if not (isinstance(source.task, VideoQATask) and isinstance(model, Answerer)):
+        if not (isinstance(source.task, VideoQATask) and isinstance(model, VideoQAModel)):
             raise InputError(f"{run} answers COG questions. Start from a VideoQA run.")
-        source.task.check_features(self.shape.info, "the training data")
+        source.task.check_features(self.spec.info, "the training data")
         text = self.config.text
         if text.outside and not same_place(source.config.text.encoder, text.encoder):
             raise InputError(f"To start from {run}, set text.encoder={source.config.text.encoder}.")
-        answers = source.task.shape.answers, self.shape.answers
+        answers = source.task.spec.answers, self.spec.answers
         by_answer = ["head.weight", "head.bias", "head.linear.weight", "head.linear.bias"]
         by_answer += ["scorer.vocabulary", "scorer.log_prior"]
         rows: dict[str, Labels] = dict.fromkeys(by_answer, answers)
-        if isinstance(self.language, Words) and isinstance(source.task.language, Words):
-            rows["text.encoder.weight"] = source.task.language.rows, self.language.rows
+        if isinstance(self.tokenizer, WordTokenizer) and isinstance(
+            source.task.tokenizer, WordTokenizer
+        ):
+            rows["text.encoder.weight"] = source.task.tokenizer.rows, self.tokenizer.rows
         transfer(source.model(), model, rows, str(run))
         if model.scorer is not None:
             self._set_vocabulary(model.scorer)
@@ -232,22 +242,22 @@ class VideoQATask:
             identities = load_identities(self.folder)
         if identities is None and read_record(self.folder.parent)["folder"]:  # not an export
             with suppress(InputError):
-                return contents(*open_run(self.folder.parent).config.data.load("train")).identities
+                return checksums(*open_run(self.folder.parent).config.data.load("train")).identities
         return identities
 
     def check_features(self, info: FeatureInfo, name: str) -> None:
         """Refuse features of another kind than the model's."""
-        self.shape.check_features(relocated(info, self.move), name)
+        self.spec.check_features(relocated(info, self.move), name)
 
     def save(self, folder: Path) -> None:
         save_identities(folder, self.seen)
-        write_json(folder / "shape.json", asdict(self.shape))
+        write_json(folder / "shape.json", asdict(self.spec))
         if not self.config.text.outside:
-            self.language.save(folder)
+            self.tokenizer.save(folder)
 
     def batcher(self, examples: list[Example], features: Features, name: str) -> Batcher:
         """Batches of any examples that suit the model. `name` is for messages."""
-        self.shape.check_questions(examples, name)
+        self.spec.check_questions(examples, name)
         self.check_features(features.info, name)
         if 0 < sum(bool(example.options) for example in examples) < len(examples):
             raise InputError(f"In {name}, only some questions have options. Give all or none any.")
@@ -269,12 +279,12 @@ class VideoQATask:
         return Batcher(
             examples,
             feed,
-            self.language,
-            "alone" if self.shape.by_text else reading,
-            self.shape.answers,
+            self.tokenizer,
+            "alone" if self.spec.by_text else reading,
+            self.spec.answers,
             coarse=8 if on_gpu else 1,
             encode_words=self.frozen(text.encoder).words if text.outside else None,
-            encode_answers=self.answer_vectors if self.shape.by_text else None,
+            encode_answers=self.answer_vectors if self.spec.by_text else None,
         )
 
     def prepare(self, device: torch.device) -> tuple[int, str]:
@@ -285,14 +295,14 @@ class VideoQATask:
                 raise InputError(
                     f"In {split}, {listing(unlabelled)} have no answer. Label or remove them."
                 )
-        if self.shape.by_text:
-            check_readable(self.shape.answers, self.language, "An answer in train")
+        if self.spec.by_text:
+            check_readable(self.spec.answers, self.tokenizer, "An answer in train")
         self.batchers = {
             split: self.batcher(*self.load(split), split) for split in ("train", "val")
         }
         self._try_test_split()
-        train = contents(*self.load("train"))
-        val = contents(*self.load("val"))
+        train = checksums(*self.load("train"))
+        val = checksums(*self.load("val"))
         self.seen = train.identities
         if shared := len(val.identities & train.identities):
             note(
@@ -305,10 +315,18 @@ class VideoQATask:
     def _try_test_split(self) -> None:
         """Say now, and not hours later, what would stop `evaluate`."""
         try:
-            if isinstance(self.config.data, Files) and self.config.data.has("test"):
-                self.shape.check_questions(self.load("test")[0], "test")
+            if isinstance(self.config.data, DatasetFiles) and self.config.data.has("test"):
+                self.spec.check_questions(self.load("test")[0], "test")
         except InputError as error:
             note(f"Training goes ahead, but the test split cannot be evaluated yet. {error}")
+
+    def text_parameters(self, model: nn.Module) -> list[nn.Parameter]:
+        named = model.named_parameters()
+        return [parameter for name, parameter in named if name.startswith("text.encoder.")]
+
+    def tune(self, model: nn.Module, device: torch.device) -> None:
+        assert isinstance(model, VideoQAModel)
+        model.tune(device)
 
     def first_fingerprint(self) -> str:
         """The fingerprint for a run of format 1."""
@@ -349,7 +367,7 @@ class VideoQATask:
         records: Records = {}
         for group in by_kind(examples):
             batcher = self.batchers.get(name) or self.batcher(group, features, name)
-            answers = self.shape.answers
+            answers = self.spec.answers
             with autocast(self.device, self.config.training.precision):
                 records |= answer_all(model, batcher, answers, size, shard, blank, probabilities)
         return records

@@ -15,16 +15,16 @@ from torch import Tensor, nn
 
 from ..data.examples import FeatureInfo
 from ..data.objects import POOLED, WINDOWS
-from .answerer import AnswererConfig, Evidence, Rationale, Video
-from .attention import Sizes, sine_positions
+from ..layers.attention import Sizes, sine_positions
 from .rationalization import Rationalizer, Selection, Selector
 from .reasoning import Aggregation, Aggregator, Fusion, weighted_mean
 from .relevance import Ranker, matching_loss
+from ..videoqa.model import Evidence, ModelConfig, Rationale, Video
 
 # %% ../../nbs/transtr/model.ipynb #bbf33bbf
 @dataclass(frozen=True)
-class TranSTRConfig(AnswererConfig):
-    """TranSTR's own settings, beside those of `AnswererConfig`."""
+class TranSTRConfig(ModelConfig):
+    """TranSTR's own settings, beside those of `ModelConfig`."""
 
     name: Literal["transtr"] = "transtr"
     k_frames: PositiveInt | None = 5  # K_f; None keeps all

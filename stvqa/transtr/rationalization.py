@@ -13,7 +13,7 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from .attention import Block, Sizes
+from ..layers.attention import AttentionBlock, Sizes
 from .topk import hard_topk, perturbed_topk, random_topk, sinkhorn_topk
 
 # %% ../../nbs/transtr/rationalization.ipynb #8a852b3c
@@ -71,7 +71,7 @@ class Rationalizer(nn.Module):
     def __init__(self, sizes: Sizes, k: int | None, selector: Selector, full: bool = False) -> None:
         super().__init__()
         self.k, self.selector = k, selector
-        self.block = Block(sizes, inner=True, cross=True, full=full)
+        self.block = AttentionBlock(sizes, inner=True, cross=True, full=full)
 
     def forward(
         self,

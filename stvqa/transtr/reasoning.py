@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from .attention import Block, Sizes, sine_positions
+from ..layers.attention import AttentionBlock, Sizes, sine_positions
 from .rationalization import Selection
 
 # %% ../../nbs/transtr/reasoning.ipynb #b84a1155
@@ -29,7 +29,9 @@ class Aggregator(nn.Module):
     def __init__(self, sizes: Sizes, how: Aggregation = "frame", full: bool = False) -> None:
         super().__init__()
         self.how = how
-        self.block = None if how == "mean" else Block(sizes, inner=full, cross=True, full=full)
+        self.block = (
+            None if how == "mean" else AttentionBlock(sizes, inner=full, cross=True, full=full)
+        )
 
     def forward(self, frames: Selection, objects: Selection) -> Tensor:
         tokens, weights = objects.tokens, objects.weights
@@ -47,7 +49,7 @@ class Fusion(nn.Module):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.block = Block(sizes, inner=True, cross=False, full=True)
+        self.block = AttentionBlock(sizes, inner=True, cross=False, full=True)
 
     def forward(self, frames: Selection, words: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         tokens = torch.cat([frames.tokens, words], dim=1)
