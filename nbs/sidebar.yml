@@ -138,6 +138,7 @@ website:
           - training/loop.ipynb
           - training/trainer.ipynb
           - training/progress.ipynb
+          - training/status.ipynb
           - training/runs.ipynb
           - training/export.ipynb
           - training/paths.ipynb

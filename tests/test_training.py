@@ -17,7 +17,7 @@ from stvqa.data.batches import VideoFeed
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
 from stvqa.storage import exclusive
-from stvqa.training.loop import Diverged, prefetch
+from stvqa.training.loop import Diverged, fit, prefetch
 from stvqa.training.overrides import override
 from stvqa.training.presets import PRESETS, preset
 from stvqa.training.runs import flatten, open_run
@@ -58,6 +58,10 @@ def test_a_resumed_run_ends_bit_identical(own_data, tmp_path, optimiser):
     torch.testing.assert_close(latest(broken), latest(whole), rtol=0, atol=0)
     for name in ("weights.safetensors", "predictions/val.json"):
         assert (broken / name).read_bytes() == (whole / name).read_bytes()
+    # The files are named by the second, and these were begun faster than that.
+    files = sorted(broken.glob("tensorboard/*"), key=lambda file: int(file.suffix[1:]))
+    for number, file in enumerate(files):
+        file.rename(file.with_name(f"events.out.tfevents.{number}"))
     curves = EventAccumulator(str(broken / "tensorboard")).Reload()
     assert [point.step for point in curves.Scalars("loss")] == list(range(1, 31))
 
@@ -69,6 +73,33 @@ def test_the_best_validation_weights_are_kept_and_test_is_not_scored(own_data, t
     assert len(set(curve)) > 1 and summary["val"]["accuracy"] == max(curve)
     assert [file.name for file in (tmp_path / "run/predictions").iterdir()] == ["val.json"]
     assert evaluate(tmp_path / "run", "val")["accuracy"] == max(curve)
+
+
+def test_progress_names_the_run_in_plain_lines_and_in_its_log(own_data, tmp_path, capsys):
+    run = tmp_path / "five"
+    config = preset("custom", own_data)
+    fit(override(config, {"minutes": 1e-9}), run, progress=False)
+    assert capsys.readouterr().err == ""
+    fit(config, run, label="seed 1: run 3 of 12")
+    shown = capsys.readouterr().err
+    lines = (run / "train.log").read_text().splitlines()
+    assert [re.search(r"step (\d+)/20", line)[1] for line in lines] == ["5", "10", "15", "20"]
+    assert lines[0].endswith("paused") and "\r" not in shown and lines[-1] in shown
+    pattern = (
+        r"five \(seed 1: run 3 of 12\): step 20/20, loss .+, validation .+ steps/s, 00:00 left"
+    )
+    assert re.search(pattern, lines[-1])
+
+    files = {file: file.stat().st_mtime_ns for file in run.rglob("[!.]*") if file.is_file()}
+    fit(config, run)
+    assert files == {file: file.stat().st_mtime_ns for file in run.rglob("[!.]*") if file.is_file()}
+
+
+def test_a_terminal_gets_a_bar(own_data, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    fit(preset("custom", own_data), tmp_path / "five", label="run 3 of 12")
+    shown = capsys.readouterr().err
+    assert "\rfive (run 3 of 12): 100%" in shown and " left" not in shown
 
 
 def test_loading_counts_toward_the_time_limit(own_data, tmp_path, monkeypatch):

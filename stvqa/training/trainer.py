@@ -20,10 +20,10 @@ from .task import Batch, Task, Training
 Loss = Callable[[nn.Module, Batch], tuple[Tensor, Tensor]]
 
 # %% ../../nbs/training/trainer.ipynb #0c220e40
-def schedule(step: int, steps: int, recipe: Training) -> float:
+def schedule(step: int, steps: int, training: Training) -> float:
     """The share of the full learning rate that applies at `step`, counted from 0."""
-    rising = (step + 1) / max(recipe.warmup, 1)
-    falling = (steps - step) / max(recipe.decay * steps, 1)
+    rising = (step + 1) / max(training.warmup, 1)
+    falling = (steps - step) / max(training.decay * steps, 1)
     return min(1.0, rising, falling)
 
 # %% ../../nbs/training/trainer.ipynb #ad4ea2b7
@@ -43,7 +43,7 @@ class ReplayableMuon(torch.optim.Muon):
 
 
 def make_optimisers(
-    model: nn.Module, task: Task, recipe: Training, replay: bool = False
+    model: nn.Module, task: Task, training: Training, replay: bool = False
 ) -> list[torch.optim.Optimizer]:
     """The optimisers that between them update each trainable parameter once."""
     linear = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)}
@@ -53,28 +53,28 @@ def make_optimisers(
     for parameter in model.parameters():
         if not parameter.requires_grad:
             continue
-        if id(parameter) in in_text_encoder and recipe.text_lr is not None:
+        if id(parameter) in in_text_encoder and training.text_lr is not None:
             text.append(parameter)
-        elif recipe.optimiser == "muon" and id(parameter) in linear:
+        elif training.optimiser == "muon" and id(parameter) in linear:
             matrices.append(parameter)
         else:
             others.append(parameter)
     groups: list[dict[str, Any]] = [
-        {"params": others, "lr": recipe.lr},
-        {"params": text, "lr": recipe.text_lr},
+        {"params": others, "lr": training.lr},
+        {"params": text, "lr": training.text_lr},
     ]
     adam = torch.optim.Adam(
         [group for group in groups if group["params"]],
-        betas=(0.9, recipe.beta2),
-        weight_decay=recipe.weight_decay,
-        decoupled_weight_decay=recipe.optimiser != "adam",
-        fused=recipe.tuned,
+        betas=(0.9, training.beta2),
+        weight_decay=training.weight_decay,
+        decoupled_weight_decay=training.optimiser != "adam",
+        fused=training.tuned,
         capturable=replay,
     )
     if not matrices:
         return [adam]
     kind = ReplayableMuon if replay else torch.optim.Muon
-    muon = kind(matrices, recipe.lr, recipe.weight_decay, adjust_lr_fn="match_rms_adamw")
+    muon = kind(matrices, training.lr, training.weight_decay, adjust_lr_fn="match_rms_adamw")
     return [adam, muon]
 
 # %% ../../nbs/training/trainer.ipynb #8f448ecc
@@ -93,40 +93,46 @@ class Trainer:
     """Updates `model`, which is already on its device, from one batch at a time."""
 
     def __init__(
-        self, model: nn.Module, task: Task, recipe: Training, accelerator: Accelerator | None = None
+        self,
+        model: nn.Module,
+        task: Task,
+        training: Training,
+        accelerator: Accelerator | None = None,
     ) -> None:
-        self.model, self.recipe, self.accelerator = model, recipe, accelerator
+        self.model, self.training, self.accelerator = model, training, accelerator
         self.device = next(model.parameters()).device
         self.task = task
-        if recipe.tuned:
+        if training.tuned:
             task.tune(model, self.device)
-        self.replay = recipe.tuned and self.device.type == "cuda" and not accelerator
-        self.optimisers = make_optimisers(model, task, recipe, self.replay)
+        self.replay = training.tuned and self.device.type == "cuda" and not accelerator
+        self.optimisers = make_optimisers(model, task, training, self.replay)
         self.rates = [group["lr"] for group in self._groups()]
         objective = _Objective(model, task.loss)
         self.objective = accelerator.prepare(objective) if accelerator else objective
         self.replayed = CUDAGraphed(self._update) if self.replay else None
 
-    def __call__(self, batch: Batch, share: float = 1.0) -> Tensor:
-        """Take a step at `share` of the learning rate, and return the mean loss."""
+    def __call__(self, batch: Batch, lr_scale: float = 1.0) -> Tensor:
+        """Take a step at `lr_scale` of the learning rate, and return the mean loss."""
         for group, rate in zip(self._groups(), self.rates, strict=True):
             if self.replay:  # a graph reads the rate from the device
-                group["lr"] = torch.as_tensor(group["lr"], device=self.device).fill_(rate * share)
+                group["lr"] = torch.as_tensor(group["lr"], device=self.device).fill_(
+                    rate * lr_scale
+                )
             else:
-                group["lr"] = rate * share
+                group["lr"] = rate * lr_scale
         update = self.replayed or self._update
         return update({name: x.to(self.device, non_blocking=True) for name, x in batch.items()})
 
     def _update(self, batch: Batch) -> Tensor:
         self.model.zero_grad()
-        with autocast(self.device, self.recipe.precision):
+        with autocast(self.device, self.training.precision):
             total, count = self.objective(batch)
         loss: Tensor = total / self._mean(count.float()).clamp(min=1e-6)
         loss.backward()
-        if self.recipe.clip_norm:
-            nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.clip_norm)
-        if self.recipe.clip_value:
-            nn.utils.clip_grad_value_(self.model.parameters(), self.recipe.clip_value)
+        if self.training.clip_norm:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.training.clip_norm)
+        if self.training.clip_value:
+            nn.utils.clip_grad_value_(self.model.parameters(), self.training.clip_value)
         for optimiser in self.optimisers:
             optimiser.step()
         return self._mean(loss.detach())
