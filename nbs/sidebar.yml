@@ -145,6 +145,7 @@ website:
           - training/fingerprints.ipynb
           - training/migration.ipynb
           - training/scorecard.ipynb
+          - training/grading.ipynb
           - training/outputs.ipynb
           - training/videoqa.ipynb
           - training/data_spec.ipynb
@@ -173,6 +174,7 @@ website:
           - report/answer_figure.ipynb
           - report/trace.ipynb
           - report/explorer.ipynb
+          - report/comparing.ipynb
           - report/tables.ipynb
           - report/plots.ipynb
           - report/diagram.ipynb

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'cog', 'Json', 'RunName', 'Changes', 'Device', 'Data', 'Columns', 'Answers', 'TrueSpans', 'extract', 'train',
-           'presets', 'evaluate', 'score', 'ask', 'predict', 'explore', 'generate', 'check', 'render', 'demo',
-           'reproduce', 'bench', 'main']
+           'presets', 'evaluate', 'compare', 'score', 'ask', 'predict', 'explore', 'generate', 'check', 'render',
+           'demo', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/cli.ipynb #c3e56888
 import atexit
@@ -187,6 +187,22 @@ def evaluate(
     from stvqa import api
 
     _report(lambda: api.evaluate(run, data, _pairs(changes), true_spans, out, device), as_json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], Argument(help="Two or more runs. The first is the reference.")],
+    data: Data = "test",
+    changes: Changes = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Test runs against the first, and list the settings and answers that differ."""
+    from stvqa import api
+
+    with redirect_stdout(sys.stderr):
+        result = api.compare(*runs, data=data, changes=_pairs(changes), device=device)
+    _report(lambda: asdict(result), as_json, lambda _: [repr(result)])
 
 
 @app.command()

@@ -21,7 +21,7 @@ from .. import api
 from ..data.examples import Example
 from ..data.tables import read_json
 from ..errors import InputError, note
-from ..evaluation.accuracy import grade, labelled, marks
+from ..evaluation.accuracy import grade, marks
 from stvqa.reproduce.keys import (
     Key,
     code_key,
@@ -34,10 +34,10 @@ from stvqa.reproduce.keys import (
 from .output_dirs import digest
 from ..storage import write_json
 from ..training.export import copy_run
+from ..training.grading import grader_for
 from ..training.loop import fit
 from ..training.overrides import override
-from ..training.runs import open_run, read_record, stated
-from ..training.videoqa import VideoQAConfig
+from ..training.runs import Run, open_run, read_record, stated
 
 # %% ../../nbs/reproduce/jobs.ipynb #acc4d8d3
 def run_name(config: Any, root: Path = Path()) -> str:
@@ -154,19 +154,14 @@ def outcome(
         file = root / "predictions" / f"{run.name}-{asked}.json"
         scores = api.evaluate(run, data, changes, out=file)
         records = read_json(file)
-        if isinstance(config, VideoQAConfig):
-            examples = labelled(config.data.load(data)[0], config.scorer)
-            predictions = {key: record["prediction"] for key, record in records.items()}
-            videos, right = marked(examples, predictions, config.scorer)
-        else:  # COG has a mark for each frame with an answer
-            videos = [key for key, record in records.items() for _ in record["answer"]]
-            right = [
-                prediction == answer
-                for record in records.values()
-                for prediction, answer in zip(record["prediction"], record["answer"], strict=True)
-            ]
+        grades = grader_for(Run.of(run, config).task, data).grade(records)
         del scores["predictions"]
-        return {"scores": scores, "videos": videos, "right": right, "records": records}
+        return {
+            "scores": scores,
+            "videos": grades.videos,
+            "right": grades.marks,
+            "records": records,
+        }
 
     return Outcome(run, **remembered(root, run, ["outcome", data], measure, config, data))
 
