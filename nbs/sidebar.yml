@@ -212,4 +212,5 @@ website:
           - settings.ipynb
           - storage.ipynb
           - devices.ipynb
+          - plugins.ipynb
           - module.ipynb

@@ -9,7 +9,7 @@ import stvqa
 
 ROOT = Path(stvqa.__file__).parent
 LAYERS = [
-    "errors settings storage devices",
+    "errors settings storage devices plugins",
     "data",
     "cog videoqa",
     "transtr samnet",
