@@ -141,6 +141,7 @@ website:
           - training/status.ipynb
           - training/runs.ipynb
           - training/export.ipynb
+          - training/hub.ipynb
           - training/paths.ipynb
           - training/fingerprints.ipynb
           - training/migration.ipynb
@@ -173,6 +174,7 @@ website:
           - report/filmstrip.ipynb
           - report/answer_figure.ipynb
           - report/trace.ipynb
+          - report/worst.ipynb
           - report/explorer.ipynb
           - report/comparing.ipynb
           - report/tables.ipynb

@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 
 def load(run: str | Path = "transtr-msrvtt", device: str = "auto") -> "VideoQA":
-    """A run folder or shipped checkpoint, ready to answer questions about videos."""
+    """A run folder, export, shipped checkpoint or Hub id, ready to answer questions."""
     from stvqa.asking import VideoQA  # here, so that importing stvqa does not import PyTorch
 
     return VideoQA(run, device)

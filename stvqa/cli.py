@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['app', 'cog', 'Json', 'RunName', 'Changes', 'Device', 'Data', 'Columns', 'Answers', 'TrueSpans', 'extract', 'train',
-           'presets', 'evaluate', 'compare', 'score', 'ask', 'predict', 'explore', 'generate', 'check', 'render',
-           'demo', 'reproduce', 'bench', 'main']
+           'presets', 'evaluate', 'compare', 'score', 'ask', 'predict', 'explore', 'export', 'generate', 'check',
+           'render', 'demo', 'reproduce', 'bench', 'main']
 
 # %% ../nbs/cli.ipynb #c3e56888
 import atexit
@@ -23,6 +23,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import stvqa
 from .errors import InputError
 
 # %% ../nbs/cli.ipynb #2f187bfe
@@ -37,7 +38,9 @@ cog = typer.Typer(help="Generate, check and draw COG files.", **_PLAIN)
 app.add_typer(cog, name="cog")
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-RunName = Annotated[str, Argument(help="A run folder, or a shipped checkpoint's name.")]
+RunName = Annotated[
+    str, Argument(help="A run folder, an export, a shipped checkpoint, or a Hub id: owner/name.")
+]
 Changes = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting.")
 ]
@@ -50,6 +53,21 @@ Answers = Annotated[
     str, Option(help="As data.answers: how they are given: auto, from0, from1, letter or text.")
 ]
 TrueSpans = Annotated[Path | None, Option(help="NExT-GQA's gsub_*.json, to score grounding.")]
+
+# %% ../nbs/cli.ipynb #f3037b1d
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stvqa {stvqa.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 # %% ../nbs/cli.ipynb #b102a35d
 def _lines(result: Mapping[str, Any], indent: str = "") -> Iterator[str]:
@@ -316,15 +334,31 @@ def explore(
     run: RunName,
     out: Annotated[Path, Option(help="The HTML page.")],
     data: Data = "test",
-    count: Annotated[int, Option(min=1, max=1000)] = 24,
+    count: Annotated[int, Option(min=1, max=1000, help="Of questions in the page.")] = 24,
+    order: Annotated[
+        str, Option(help="worst: the worst errors of all the data. file: its first questions.")
+    ] = "worst",
     videos: Annotated[Path | None, Option(help="The video folder, if it has moved.")] = None,
     changes: Changes = None,
+    device: Device = "auto",
 ) -> None:
-    """Save a page that steps through a model's answers and its reasons."""
+    """Save a page that steps through a model's worst errors and its reasons."""
     from stvqa import api
 
-    api.explore(run, data, count, videos, _pairs(changes), out)
+    api.explore(run, data, count, videos, _pairs(changes), out, order, device)
     print(out)
+
+
+@app.command()
+def export(
+    run: RunName,
+    out: Annotated[Path, Option(help="A new or empty folder.")],
+    as_json: Json = False,
+) -> None:
+    """Copy a run's weights and settings for sharing, with no path and no optimiser state."""
+    from stvqa import api
+
+    _report(lambda: api.export(run, out), as_json)
 
 # %% ../nbs/cli.ipynb #78fc7f88
 @cog.command()

@@ -5,6 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
+import stvqa
 from stvqa.errors import InputError
 from stvqa.settings import load_settings
 
@@ -109,3 +110,7 @@ def test_settings_apply_in_sub_folders_and_slips_are_named(tmp_path, monkeypatch
     (tmp_path / "settings.ini").write_text("[stvqa]\nrun = here")
     with pytest.raises(InputError, match="unknown setting run"):
         load_settings()
+
+
+def test_version(command):
+    assert command("--version")[:2] == (0, f"stvqa {stvqa.__version__}\n")

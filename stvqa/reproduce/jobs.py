@@ -177,7 +177,7 @@ def marked(
 def rebuilt(run: Path, root: Path, changes: Mapping[str, Any]) -> Path:
     """A copy of `run` under `root`, with the same weights in a model with `changes`."""
     config = override(open_run(run).config, changes)
-    record = read_record(run)
     copy = root / "rebuilt" / f"{run.name}-{digest(settings_key(config, root))}"
-    copy_run(run, copy, record | {"settings": stated(config), "folder": str(copy.resolve())})
+    record = read_record(run) | {"settings": stated(config), "folder": str(copy.resolve())}
+    copy_run(run, copy, {"run.json": record})
     return copy
