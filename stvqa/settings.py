@@ -68,14 +68,19 @@ def _parse(values: dict[str, str], file: Path) -> Settings:
     def folder(key: str) -> Path:
         return file.parent / os.path.expanduser(values.pop(key, key).replace("\0", ""))
 
-    def choice(key: str, allowed: tuple[str, ...]) -> str:
-        value = values.pop(key, getattr(Settings, key)).lower()
+    def choice(key: str, default: str, allowed: tuple[str, ...]) -> str:
+        value = values.pop(key, default).lower()
         if value not in allowed:
             raise InputError(f"{file}: {key} is {value!r}; choose from {', '.join(allowed)}.")
         return value
 
-    folders = folder("data"), folder("runs"), folder("figures")
-    settings = Settings(*folders, choice("device", DEVICES), choice("scale", SCALES))
+    settings = Settings(
+        data=folder("data"),
+        runs=folder("runs"),
+        figures=folder("figures"),
+        device=choice("device", Settings.device, DEVICES),
+        scale=choice("scale", Settings.scale, SCALES),
+    )
     if values:
         known = ", ".join(vars(settings))
         raise InputError(f"{file}: unknown setting {', '.join(values)}; the settings are {known}.")

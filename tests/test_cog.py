@@ -123,7 +123,8 @@ def test_augmented_examples_are_still_correct(seed):
 
 def test_joining_pads_short_videos():
     parts = [list(generate(variant, 1)) for variant in VARIANTS.values()]
-    joined, whole = join([pack(part) for part in parts]), pack(parts[0] + parts[1])
+    joined = join([pack(part) for part in parts])
+    whole = pack(parts[0] + parts[1])
     assert all(np.array_equal(joined[name], whole[name]) for name in whole)
 
 
@@ -133,7 +134,8 @@ place = st.sampled_from([0, 50, 480, 500, 520, 1000]) | st.integers(0, 1000)
 @given(st.lists(st.tuples(st.integers(-1, 20), st.integers(0, 31), place, place), max_size=12))
 def test_renderer_equals_painting_in_order(objects):
     scene = torch.tensor(objects, dtype=torch.int16).view(len(objects), 4)
-    video, expected = torch.stack([scene, scene.flip(0)]), [paint(objects)] * 2
+    video = torch.stack([scene, scene.flip(0)])
+    expected = [paint(objects)] * 2
     assert np.array_equal(render(video), expected)
     assert np.array_equal(stamp_in_parallel(video).view(2, 112, 112, 3), expected)
 
@@ -193,7 +195,8 @@ def test_missing_empty_and_truncated_files_are_named(tmp_path):
     for path, cause in ((tmp_path / "none", "does not exist"), (tmp_path, "no COG files")):
         with pytest.raises(InputError, match=cause):
             check(path)
-    file, packed = tmp_path / "cog_0.json.gz", gzip.compress("\n".join(lines()).encode())
+    file = tmp_path / "cog_0.json.gz"
+    packed = gzip.compress("\n".join(lines()).encode())
     for content, cause in ((b"", "no examples"), (packed[:-20], "cannot be read")):
         file.write_bytes(content)
         with pytest.raises(InputError, match=cause):
@@ -203,7 +206,8 @@ def test_missing_empty_and_truncated_files_are_named(tmp_path):
 
 def test_render_file_keeps_each_length_and_an_existing_file(tmp_path):
     mixed = [next(generate(variant, 1)) for variant in VARIANTS.values()]
-    source, out = tmp_path / "a.jsonl", tmp_path / "frames.npz"
+    source = tmp_path / "a.jsonl"
+    out = tmp_path / "frames.npz"
     source.write_text("\n".join(map(to_line, mixed)))
     assert render_file(source, out) == 2
     with pytest.raises(InputError, match="already exists"):
@@ -222,7 +226,8 @@ def test_solver_agrees_with_the_official_answers(reference):
 
 def test_frames_match_the_official_renderer(reference, tmp_path):
     render_file(reference / "cog" / "frames.jsonl", tmp_path / "ours.npz")
-    ours, theirs = np.load(tmp_path / "ours.npz"), np.load(reference / "cog" / "frames.npz")
+    ours = np.load(tmp_path / "ours.npz")
+    theirs = np.load(reference / "cog" / "frames.npz")
     wrong = {name: (ours[name] != theirs[name]).any(-1).sum() for name in theirs}
     # OpenCV clips a triangle's edge at the border before drawing it, which moves one pixel.
     assert {name: count for name, count in wrong.items() if count} == {"ex025": 1}
@@ -264,3 +269,15 @@ def test_a_file_beside_its_unpacked_copy_counts_once(tmp_path):
     copy.write_text(copy.read_text().splitlines()[0])
     with pytest.raises(InputError, match="differs"):
         check(root)
+
+
+def test_a_family_is_not_a_split(tmp_path):
+    with pytest.raises(InputError, match="Unknown split or family: GetColor"):
+        write_dataset("canonical", 1, 0, tmp_path, splits=["GetColor"])
+    assert not list(tmp_path.iterdir())
+
+
+def test_every_position_is_written_as_the_standard_library_writes_it():
+    things = [Thing("red", "a", x, 1000 - x) for x in range(1001)]
+    line = to_line(CogExample("GetColor", "color of now a ?", [things], [None], 1))
+    assert line == json.dumps(json.loads(line), separators=(",", ": "))

@@ -15,7 +15,7 @@ from stvqa.data.encoders import Encoders
 from stvqa.data.examples import FeatureInfo
 from stvqa.data.extraction import extract, extract_video
 from stvqa.data.features import open_features
-from stvqa.data.journal import Recipe, open_journal
+from stvqa.data.journal import ExtractionSettings, open_journal
 from stvqa.data.pretrained import fold_norms, load_pretrained
 from stvqa.data.video import sample_frames
 from stvqa.errors import InputError
@@ -96,7 +96,8 @@ def test_folding_keeps_the_backbone(job):
 
 
 def test_bad_files_are_named_and_the_rest_extracted(job, tmp_path):
-    good, videos = job["inputs"] / NAMES[0], tmp_path / "videos"
+    good = job["inputs"] / NAMES[0]
+    videos = tmp_path / "videos"
     videos.mkdir()
     shutil.copy(good, videos / "good.mp4")
     (videos / "empty.mp4").touch()
@@ -117,8 +118,8 @@ def test_bad_files_are_named_and_the_rest_extracted(job, tmp_path):
 def test_shards_and_later_additions_make_one_store(job, whole, tmp_path, monkeypatch):
     out = tmp_path / "features.h5"
     assert extract(out=out, shard=(0, 3), **job).done == IDS[::3]
-    recipe = Recipe(2, 3, job["frame_encoder"], job["object_encoder"])
-    with open_journal(out, recipe, (2, 3)):
+    settings = ExtractionSettings(2, 3, job["frame_encoder"], job["object_encoder"])
+    with open_journal(out, settings, (2, 3)):
         monkeypatch.setenv("RANK", "1")
         monkeypatch.setenv("WORLD_SIZE", "3")
         assert extract(out=out, **job).done == IDS[1::3]
@@ -194,3 +195,12 @@ def test_a_crash_loses_only_unsaved_work(job, whole, tmp_path, fate, kept):
     summary = extract(out=out, **job)
     assert (summary.skipped, summary.done) == (IDS[:kept], IDS[kept:])
     assert_finished(out, whole)
+
+
+def test_a_store_below_the_home_folder(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    extract(**job | {"inputs": job["inputs"] / NAMES[0], "out": "~/features.h5"})
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    with closing(open_features("~/features.h5")) as features:
+        assert list(features.videos) == IDS[:1]

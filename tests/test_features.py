@@ -69,7 +69,8 @@ def test_public_frame_layouts(tmp_path, ids, name, shape):
     (tmp_path / "idx2vid.pkl").write_bytes(pickle.dumps(["5", "6"]))
     contents = {name: numbered([5, 6], *shape)} | ({ids: [5, 6]} if ids else {})
     features = open_features(h5(tmp_path / "f.h5", **contents))
-    batch, steps = features.read(["6"]), np.prod(shape)
+    batch = features.read(["6"])
+    steps = np.prod(shape)
     assert features.info == FeatureInfo(steps, 3)
     assert batch.frames[0, :, 0].tolist() == list(range(600, 600 + steps))
     assert batch.objects.shape == (1, steps, 0, 0) and np.isnan(batch.times).all()
@@ -163,7 +164,8 @@ def test_newer_and_damaged_stores_are_refused(tmp_path):
 def test_a_disk_that_fills_at_any_point_leaves_the_old_store(tmp_path):
     rows = [from_arrays(np.ones((1, 2, 30)), np.ones((1, 2, 3, 30)))] * 4
     path = write_features(tmp_path / "f.h5", "abcd", rows)
-    before, usual = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = path.read_bytes()
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     for room in range(0, len(before), 499):
         with pytest.raises(InputError, match="f.h5 cannot be written: File too large"):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))

@@ -380,3 +380,11 @@ def test_our_own_settings_are_read_or_refused(tmp_path):
     file.write_text("device = cpu")
     with pytest.raises(InputError, match="no section"):
         load_settings()
+
+
+@pytest.mark.parametrize(
+    "cell", ['["red", "blue", null]', "['red', 'blue', None]", '["red", "blue", NaN]']
+)
+def test_a_list_that_is_padded_with_missing_values_gains_no_option(cell):
+    pd.DataFrame({"video": ["v"], "question": "q", "options": cell}).to_csv("a.csv", index=False)
+    assert read_annotations("a.csv")[0].options == ("red", "blue")

@@ -71,7 +71,9 @@ def test_the_detector_misses_and_invents_at_its_rates():
 
 
 def test_random_selection_scores_what_the_random_columns_say():
-    rng, examples, records = np.random.default_rng(0), [], {}
+    rng = np.random.default_rng(0)
+    examples = []
+    records = {}
     for key in map(str, range(3000)):
         examples.append(Example(key, key, "?", true_frames=(1, 5), true_objects=((1, 0), (99, 0))))
         objects = [[t, 0] for t in rng.permutation(20)[:6]]  # the detector missed (99, 0)

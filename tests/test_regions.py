@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from stvqa.data.clips import write_clip, write_tiny_encoders, write_tiny_siglip
-from stvqa.data.encoders import Encoders
+from stvqa.data.encoders import Encoders, choose_encoders
 from stvqa.data.extraction import extract, extract_video
 from stvqa.data.features import open_features
-from stvqa.data.objects import Objects, coverage, pool_regions, window_boxes
+from stvqa.data.objects import FrameObjects, coverage, pool_regions, window_boxes
 from stvqa.data.pretrained import load_pretrained
 from stvqa.data.video import sample_frames
 from stvqa.errors import InputError
@@ -53,7 +53,8 @@ def test_pooling_equals_the_head_of_siglip(siglip, clip):
     head, plain = plain_siglip(siglip, sampled)
     patches = plain.last_hidden_state
     boxes = torch.tensor([[0, 0, 1, 1], [0.5, 0, 1, 0.25], [0.3, 0.3, 0.3, 0.3]])
-    whole, corner, _ = pooled = pool_regions(head, patches, boxes.expand(3, -1, -1)).unbind(1)
+    pooled = pool_regions(head, patches, boxes.expand(3, -1, -1)).unbind(1)
+    whole, corner, _ = pooled
     torch.testing.assert_close(whole, plain.pooler_output)
     torch.testing.assert_close(corner, head(patches[:, 2:4]))
     torch.testing.assert_close(pooled[2], whole, atol=1e-2, rtol=0)
@@ -108,7 +109,7 @@ class MeanColour:
     def __call__(self, pixels, patches):
         colours = pixels.float().mean((1, 2))[:, None]
         boxes = torch.tensor([0.0, 0, 1, 1]).expand(len(pixels), 1, 4)
-        return Objects(colours, boxes, np.full((len(pixels), 1), "caf\u00e9"))
+        return FrameObjects(colours, boxes, np.full((len(pixels), 1), "caf\u00e9"))
 
 
 def test_an_extractor_of_your_own(siglip, clip, tmp_path):
@@ -122,3 +123,9 @@ def test_an_extractor_of_your_own(siglip, clip, tmp_path):
     assert extract(more, out, object_encoder=MeanColour(), device="cpu").done == ["more"]
     with pytest.raises(InputError, match="gave 1 objects.*not 20"):
         extract(clip, tmp_path / "g.h5", 2, 20, siglip, MeanColour(), "cpu")
+
+
+def test_a_folder_called_windows_is_not_taken_for_a_detector(siglip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "windows").mkdir()
+    assert choose_encoders(siglip, "windows")[1] == "windows"

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from stvqa.data.examples import Example
 from stvqa.errors import InputError
 from stvqa.evaluation.accuracy import grade, score_examples
-from stvqa.evaluation.grounding import overlap, span_from_frames
+from stvqa.evaluation.grounding import overlap, read_spans, read_true_spans, span_from_frames
 from stvqa.evaluation.groups import read_video_meta, split_accuracy, top_share_accuracy
 from stvqa.evaluation.intervals import clustered_interval, paired_test
+from stvqa.evaluation.replies import reply_letter
 from stvqa.evaluation.scoring import load_predictions, score
 
 NEXT = """video,qid,type,question,answer,a0,a1,a2
@@ -116,7 +117,8 @@ def test_causalvid_in_any_order(scored, suffixes):
 
 
 def test_grounding(scored):
-    predictions, spans = records((0, 0), (0, 1), (2, 2)), {"1_0": [15, 25], "1_1": [6, 6]}
+    predictions = records((0, 0), (0, 1), (2, 2))
+    spans = {"1_0": [15, 25], "1_1": [6, 6]}
     result = scored(predictions, "nextgqa", None, spans, TRUTH)
     assert (result["count"], result["accuracy"]) == (2, 50)
     got = [result["grounding"][name] for name in ("Acc@GQA", "mIoP", "mIoU")]
@@ -135,7 +137,8 @@ spans = st.lists(st.integers(0, 30), min_size=2, max_size=2, unique=True).map(so
 
 @given(spans, st.lists(spans, min_size=1))
 def test_overlap_equals_counting_seconds(span, truths):
-    mine, theirs = set(range(*span)), [set(range(*truth)) for truth in truths]
+    mine = set(range(*span))
+    theirs = [set(range(*truth)) for truth in truths]
     iop = max(len(mine & true) / len(mine) for true in theirs)
     assert overlap(span, truths) == (iop, max(len(mine & t) / len(mine | t) for t in theirs))
 
@@ -165,7 +168,8 @@ def test_groups(tmp_path):
     )
     seconds = read_video_meta(path).seconds
     assert seconds == pytest.approx({"a": 80, "b": 100})
-    right, videos = [1, 0, 1, 1, 0], "aabbc"
+    right = [1, 0, 1, 1, 0]
+    videos = "aabbc"
     split = split_accuracy(right, list(videos), seconds, 80)
     assert (split["difference"], split["unmeasured"]) == (50, 1)
     assert [r["accuracy"] for r in top_share_accuracy(right, list(videos), seconds, (100, 10))] == [
@@ -206,7 +210,8 @@ def test_released_predictions(reference, name, annotations, expected):
 
 
 def test_released_grounding_and_floors(reference):
-    model, gqa = reference / "predictions/nextgqa_cra_frozenbilm", reference / "nextgqa"
+    model = reference / "predictions/nextgqa_cra_frozenbilm"
+    gqa = reference / "nextgqa"
     result = score(
         model / "val-res.json",
         "nextgqa",
@@ -325,3 +330,26 @@ def test_a_small_perfect_sample_is_not_certain():
     scores = score_examples(examples, {example.key: "x" for example in examples})
     assert scores["interval"] == pytest.approx([47.8, 100], abs=0.1)  # five videos, not 50 clips
     assert clustered_interval([0] * 5, range(5)) == pytest.approx([0, 52.2], abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "reply, index",
+    [
+        ("The answer is B because the kite flies.", 1),
+        ("Answer: A since it has wings", 0),
+        ("The answer is A dog", None),
+        ("The answer is B. I reject option C because it sinks.", 1),
+    ],
+)
+def test_a_stated_letter_may_go_on_with_its_reason(reply, index):
+    assert reply_letter(reply) == index
+
+
+def test_spans_and_lengths_are_found_below_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "spans.json").write_text('{"1_0": [1, 2]}')
+    (tmp_path / "true.json").write_text('{"1": {"duration": 9, "location": {"0": [[1, 3]]}}}')
+    (tmp_path / "meta.csv").write_text("video,duration\n1,9")
+    assert read_spans("~/spans.json") == {"1_0": (1, 2)}
+    assert read_true_spans("~/true.json")["1_0"].spans == ((1, 3),)
+    assert read_video_meta("~/meta.csv").seconds == {"1": 9}

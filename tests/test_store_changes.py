@@ -23,7 +23,7 @@ from stvqa.data.clips import write_clip, write_tiny_encoders
 from stvqa.data.examples import Example
 from stvqa.data.extraction import extract, extract_video
 from stvqa.data.features import open_features
-from stvqa.data.journal import Entry, Recipe, open_journal
+from stvqa.data.journal import Entry, ExtractionSettings, open_journal
 from stvqa.data.originals import fingerprint, is_unchanged
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
@@ -259,14 +259,16 @@ def test_the_version_1_fixture_is_extended(tmp_path):
         before = checksum(features, videos)
         row = features.read(videos[:1])
     for video in "ab":
-        with open_journal(out, Recipe(2, 2, "frame-encoder", "object-encoder")) as journal:
+        with open_journal(
+            out, ExtractionSettings(2, 2, "frame-encoder", "object-encoder")
+        ) as journal:
             journal.save([Entry(video)], [row])
     with closing(open_features(out)) as features:
         assert list(features.videos) == [*videos, "a", "b"]
         assert checksum(features, videos) == before
 
 
-RECIPE = Recipe(2, 0, "", "")
+SETTINGS = ExtractionSettings(2, 0, "", "")
 
 
 def filled(value):
@@ -285,14 +287,14 @@ def joining(tmp_path):
     out = write_features(tmp_path / "f.h5", range(62), map(filled, range(62)))
     new = {str(video): 100 + video for video in [3, 62, 63, 64, 65, 66]}
     before = values(out)
-    with pytest.raises(KeyboardInterrupt), open_journal(out, RECIPE) as journal:
+    with pytest.raises(KeyboardInterrupt), open_journal(out, SETTINGS) as journal:
         journal.save(list(map(Entry, new)), list(map(filled, new.values())))
         raise KeyboardInterrupt
     return out, before, before | new
 
 
 def join(out):
-    with open_journal(out, RECIPE):
+    with open_journal(out, SETTINGS):
         pass
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 from stvqa.data import pictures
 from stvqa.data.clips import write_clip
+from stvqa.data.containers import check_whole
 from stvqa.data.video import sample_frames
 from stvqa.errors import InputError
 
@@ -29,10 +30,13 @@ def picture(number):
 def encode(path, codec="libx264", pixels="yuv420p", stamps=range(40), muxer=None, **options):
     with av.open(str(path), "w", options=muxer or {}) as container:
         stream = container.add_stream(codec, 10, options)
-        stream.width, stream.height, stream.pix_fmt = 64, 48, pixels
+        stream.width = 64
+        stream.height = 48
+        stream.pix_fmt = pixels
         for number, stamp in enumerate(stamps):
             frame = av.VideoFrame.from_ndarray(picture(number), "rgb24")
-            frame.pts, frame.time_base = stamp, Fraction(1, 10)
+            frame.pts = stamp
+            frame.time_base = Fraction(1, 10)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
@@ -385,3 +389,14 @@ def test_fuzzed_files_end_in_no_traceback(tmp_path, name):
         path.write_bytes(data)
         with suppress(InputError):
             assert len(sample_frames(path, 3, short_side=48).pixels) == 3
+
+
+def test_an_avi_that_is_cut_in_a_later_chunk_is_refused(tmp_path):
+    path = write_clip(tmp_path / "long.avi", frames=5)
+    contents = b"AVIX" + bytes(100)  # how a file goes on after its first gigabyte
+    whole = path.read_bytes() + b"RIFF" + struct.pack("<I", len(contents)) + contents
+    path.write_bytes(whole)
+    check_whole(path)
+    path.write_bytes(whole[:-50])
+    with pytest.raises(InputError, match="cut short"):
+        check_whole(path)

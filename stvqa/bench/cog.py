@@ -21,7 +21,7 @@ from ..cog.files import check, read_examples, write_dataset
 from ..cog.generator import VARIANTS
 from ..cog.language import FAMILIES
 from ..cog.render import SIZE, glyphs, render
-from ..cog.vocabulary import COLORS, RGB
+from ..cog.vocabulary import COLORS, EXTENT, RGB
 from ..devices import pick_device
 
 # %% ../../nbs/bench/cog.ipynb #2a4cceb0
@@ -32,7 +32,8 @@ def paint(objects: list[list[int]]) -> NDArray[np.uint8]:
     canvas = np.zeros((SIZE + side, SIZE + side, 3), np.uint8)  # with a margin all round
     for color, shape, x, y in sorted(objects, key=lambda it: (it[2], it[3], COLORS[it[0]])):
         if color >= 0:
-            row, column = y * SIZE // 1000, x * SIZE // 1000
+            row = y * SIZE // EXTENT
+            column = x * SIZE // EXTENT
             canvas[row : row + side, column : column + side][bitmaps[shape]] = RGB[color]
     return canvas[side // 2 :, side // 2 :][:SIZE, :SIZE]
 
@@ -42,7 +43,9 @@ def _read(folder: Path) -> Arrays:
 
 
 def _cases(variant: str, per_family: int, folder: Path) -> Iterator[Row]:
-    total, seeds, device = per_family * len(FAMILIES), count(), pick_device()
+    total = per_family * len(FAMILIES)
+    seeds = count()
+    device = pick_device()
 
     def write() -> None:
         seed = next(seeds)
@@ -50,7 +53,8 @@ def _cases(variant: str, per_family: int, folder: Path) -> Iterator[Row]:
 
     yield measure(f"{variant}: generate and write", write, total, "examples", repeats=3)
     files = folder / "0"
-    if len(set((checked := check(files)).values())) > 1:
+    checked = check(files)
+    if checked["agree"] != checked["frames"]:
         raise AssertionError(f"The solver disagrees with the written answers: {checked}.")
     yield measure(f"{variant}: read", lambda: _read(files), total, "examples", repeats=3)
 

@@ -22,9 +22,11 @@ def write_files(folder: Path, questions: int) -> tuple[Path, Path]:
     """Predictions and annotations, nine questions to a video. Every other one is right."""
     text = "why did the child pick up the red toy near the end"
     options = ",".join(f"to play with number {option}" for option in range(5))
-    lines, records = ["video,frame_count,width,height,question,answer,qid,type,a0,a1,a2,a3,a4"], {}
+    lines = ["video,frame_count,width,height,question,answer,qid,type,a0,a1,a2,a3,a4"]
+    records = {}
     for n in range(questions):
-        video, qid = 4_000_000_000 + n // 9, n % 9
+        number, qid = divmod(n, 9)
+        video = 4_000_000_000 + number  # as long as NExT-QA's ids
         lines.append(
             f"{video},900,640,480,{text},{n % 5},{qid},{('CW', 'TN', 'DL')[n % 3]},{options}"
         )
@@ -42,10 +44,17 @@ def run(size: Size) -> Iterator[Row]:
             work = partial(score, predictions, "nextqa", annotations)
             if work()["accuracy"] != 50:
                 raise AssertionError("The scorer did not find half of the answers right.")
-            yield measure(f"score {questions} questions", work, questions, "questions", 3, 0)
+            yield measure(
+                f"score {questions} questions", work, questions, "questions", repeats=3, warmup=0
+            )
             command = [sys.executable, "-m", "stvqa", "score", str(predictions)]
             command += ["--dataset", "nextqa", "--annotations", str(annotations)]
             start = partial(subprocess.run, command, check=True, capture_output=True)
             yield measure(
-                f"stvqa score, {questions} questions", start, questions, "questions", 3, 0
+                f"stvqa score, {questions} questions",
+                start,
+                questions,
+                "questions",
+                repeats=3,
+                warmup=0,
             )

@@ -16,13 +16,14 @@ import numpy as np
 
 from .timing import Row, Size, measure
 from ..data.features import open_features
-from ..data.journal import Entry, Recipe, open_journal
+from ..data.journal import Entry, ExtractionSettings, open_journal
 from ..data.store import from_arrays, write_features
 
 # %% ../../nbs/bench/store.ipynb #743b93ef
 def store_cases(path: Path, videos: int) -> Iterator[Row]:
     """Write a store of `videos` at `path`, then open, read and extend it."""
-    rng, ids = np.random.default_rng(0), [str(number) for number in range(videos)]
+    rng = np.random.default_rng(0)
+    ids = [str(number) for number in range(videos)]
     shapes = (1, 16, 1024), (1, 16, 20, 2048)
     one = from_arrays(*(rng.normal(size=shape).astype(np.float16) for shape in shapes))
     arrays = [array for array in one if array is not None]
@@ -35,7 +36,9 @@ def store_cases(path: Path, videos: int) -> Iterator[Row]:
             file.writelines(array.data for _ in ids for array in arrays)
             os.fsync(file.fileno())
 
-    yield measure(f"write {videos} videos: plain", write_plainly, videos, "videos", 1, 0)
+    yield measure(
+        f"write {videos} videos: plain", write_plainly, videos, "videos", repeats=1, warmup=0
+    )
     path.unlink()
     yield measure(f"write {videos} videos", write, videos, "videos", repeats=1, warmup=0)
     yield measure(f"open {videos} videos", lambda: open_features(path).close(), videos, "videos")
@@ -52,7 +55,7 @@ def store_cases(path: Path, videos: int) -> Iterator[Row]:
     yield row | {"gb_per_s": row["rate"] * sum(array.nbytes for array in arrays) / 1e9}
 
     def add() -> None:
-        with open_journal(path, Recipe(16, 20, "", "")) as journal:
+        with open_journal(path, ExtractionSettings(16, 20, "", "")) as journal:
             journal.save([Entry("new")], [one])
 
     yield measure(f"add 1 to {videos} videos", add, 1, "videos", repeats=1, warmup=0)

@@ -29,7 +29,9 @@ def _peak_mib() -> float:
     if cuda := _cuda():
         return float(cuda.max_memory_allocated() / 2**20)
     if sys.platform == "linux":  # where getrusage never reports less than the parent's peak
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+        status = Path("/proc/self/status").read_text()
+        kib = int(status.split("VmHWM:")[1].split()[0])
+        return kib / 2**10
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
@@ -53,7 +55,7 @@ def measure(
     """Time `work`, which handles `items` `unit`. The warm-up calls include any compiling."""
     gc.collect()  # or an earlier case's model would count
     with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     if cuda := _cuda():
         cuda.reset_peak_memory_stats()
     first = sum(_seconds(work) for _ in range(warmup))

@@ -27,13 +27,13 @@ from stvqa.data.clips import (
 from ..data.extraction import extract
 from ..data.features import open_features
 from ..data.objects import WINDOWS, coverage, window_boxes
-from ..data.pictures import Image
+from ..data.pictures import Pixels
 from ..data.pretrained import load_pretrained
 from ..data.video import sample_frames
 from ..devices import pick_device
 
 # %% ../../nbs/bench/video.ipynb #854ac2ad
-def plain_frames(path: Path, frames: int) -> Image:
+def plain_frames(path: Path, frames: int) -> Pixels:
     """The middle frames of a video whose header is right."""
     with av.open(str(path)) as container:
         total = container.streams.video[0].frames
@@ -46,9 +46,12 @@ def plain_frames(path: Path, frames: int) -> Image:
 @torch.inference_mode()
 def plain_extract(files: list[Path], frames: int, names: tuple[str, str]) -> list[torch.Tensor]:
     """Run both encoders on each video, and return the frame features."""
-    device, results = pick_device(), []
-    (vit, for_vit), (detr, for_detr) = load_pretrained(names[0]), load_pretrained(names[1], True)
-    vit, detr = vit.to(device), detr.to(device)
+    device = pick_device()
+    results = []
+    (vit, for_vit) = load_pretrained(names[0])
+    (detr, for_detr) = load_pretrained(names[1], True)
+    vit = vit.to(device)
+    detr = detr.to(device)
     for file in files:
         images = list(plain_frames(file, frames))
         tokens = vit(**for_vit(images, return_tensors="pt").to(device)).last_hidden_state
@@ -79,12 +82,14 @@ def _repeated(clip: Path, times: int) -> Path:
     path = clip.with_stem(f"{clip.stem}-{times}")
     with av.open(str(clip)) as source, av.open(str(path), "w") as target:
         original = source.streams.video[0]
-        stream, length = target.add_stream_from_template(original), original.duration or 0
+        stream = target.add_stream_from_template(original)
+        length = original.duration or 0
         for shift in range(0, times * length, length):
             source.seek(0)
             for packet in source.demux(original):
                 if packet.pts is not None and packet.dts is not None:
-                    packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                    packet.pts = packet.pts + shift
+                    packet.dts = packet.dts + shift
                     packet.stream = stream
                     target.mux(packet)
     return path
@@ -94,15 +99,23 @@ def _sampling(clip: Path, seconds: int, large: bool) -> Iterator[Row]:
     if not np.array_equal(sample_frames(clip, 16).pixels, plain_frames(clip, 16)):
         raise AssertionError("Sampling and plain decoding gave different frames.")
     plain = measure(
-        f"sample {seconds} s: plain", partial(plain_frames, clip, 16), 1, "videos", 3, 0
+        f"sample {seconds} s: plain",
+        partial(plain_frames, clip, 16),
+        1,
+        "videos",
+        repeats=3,
+        warmup=0,
     )
     yield plain
     for times in (1, 9, 90) if large else (1, 10):
         work = partial(sample_frames, _repeated(clip, times) if times > 1 else clip, 16)
-        row = measure(f"sample {seconds * times} s", work, 1, "videos", 3, 0)
+        row = measure(f"sample {seconds * times} s", work, 1, "videos", repeats=3, warmup=0)
         yield row | ({"speedup": plain["ms"] / row["ms"]} if times == 1 else {})
 
 # %% ../../nbs/bench/video.ipynb #fa496c6a
+_LEAST_COSINE = 0.99
+
+
 def _compare(
     case: str,
     clip: Path,
@@ -128,7 +141,8 @@ def _compare(
     plain = timed(f"{case}: plain", lambda: expected.extend(plain_loop(files, frames, names)))
     with closing(open_features(out)) as features:
         ours = torch.from_numpy(features.read([file.stem for file in files]).frames).float()
-    if not (cosine := torch.cosine_similarity(ours, torch.stack(expected), -1).min().item()) > 0.99:
+    cosine = torch.cosine_similarity(ours, torch.stack(expected), -1).min().item()
+    if not cosine > _LEAST_COSINE:  # NaN fails too
         raise AssertionError(f"Extraction and the plain loop differ: the cosine is {cosine}.")
     yield plain
     yield row | {"speedup": plain["ms"] / row["ms"], "cosine": cosine}
@@ -147,14 +161,16 @@ def _extraction(clip: Path, large: bool) -> Iterator[Row]:
     slow = large and pick_device().type == "cpu"
     videos = 32 if large and not slow else 4
     yield from _compare("extract", clip, (siglip, WINDOWS), plain_windows, videos, 16, True)
-    videos, frames = (2, 4) if slow else (videos, 16)
+    videos = 2 if slow else videos
+    frames = 4 if slow else 16
     yield from _compare("extract ViT + DETR", clip, paper, plain_extract, videos, frames, not slow)
 
 
 def run(size: Size) -> Iterator[Row]:
     """Sampling at growing lengths, then extraction."""
     large = size == "large"
-    seconds, pixels = (40, (640, 480)) if large else (8, (160, 120))
+    seconds = 40 if large else 8
+    pixels = (640, 480) if large else (160, 120)
     with TemporaryDirectory() as folder:
         clip = write_clip(Path(folder) / "clip.mp4", 25 * seconds, 25, pixels)
         yield from _sampling(clip, seconds, large)

@@ -67,14 +67,16 @@ class Branch:
 Node = Query | Constant | Pair | Branch
 
 # %% ../../nbs/cog/language.ipynb #814d0433
-_COLORS, _SHAPES = frozenset(COLORS), frozenset(SHAPES)
+_COLORS = frozenset(COLORS)
+_SHAPES = frozenset(SHAPES)
 _VALUES = _COLORS | _SHAPES
 _ATTRIBUTES = ("color", "shape")
 
 
 class _Parser:
     def __init__(self, words: list[str]) -> None:
-        self.words, self.at = [*words, "", ""], 0
+        self.words = [*words, "", ""]  # the end, and one more for looking ahead
+        self.at = 0
 
     def take(self, allowed: Container[str]) -> str | None:
         word = self.words[self.at]
@@ -121,7 +123,9 @@ class _Parser:
         if kind := self.take(_ATTRIBUTES):
             self.need("of")
             return Query(kind, self.selection())
-        return Constant(self.take(_VALUES) or self.fail("a colour or a shape"), self.at - 1)
+        place = self.at
+        value = self.take(_VALUES) or self.fail("a colour or a shape")
+        return Constant(value, place)
 
     def point(self, *before: str) -> Query:
         self.need(*before, "point")
@@ -146,11 +150,15 @@ class _Parser:
 
     def likeness(self, node: ObjectQuery) -> None:
         kind = self.take(_ATTRIBUTES) or self.fail("'color' or 'shape'")
-        if getattr(node, kind) or getattr(node, f"{kind}_of"):
+        given = {"color": node.color or node.color_of, "shape": node.shape or node.shape_of}
+        if given[kind]:
             self.at -= 1
             self.fail(f"another attribute, as the {kind} is already given")
         self.need("of")
-        setattr(node, f"{kind}_of", self.selection())
+        if kind == "color":
+            node.color_of = self.selection()
+        else:
+            node.shape_of = self.selection()
 
 
 def parse(question: str) -> Node:
@@ -225,7 +233,8 @@ _CHOICES = {
     "S": SHAPES,
     "X": tuple(f"{color} {shape}" for color in COLORS for shape in SHAPES),
 }
-_SYMBOL, _EITHER_WAY = re.compile(r"([WRCSX]\d?)"), re.compile(r"\[(.*)\|(.*)\]")
+_SYMBOL = re.compile(r"([WRCSX]\d?)")
+_EITHER_WAY = re.compile(r"\[(.*)\|(.*)\]")
 
 # %% ../../nbs/cog/language.ipynb #8ec1b5fd
 def draw_question(family: str, rng: Random) -> str:

@@ -45,7 +45,15 @@ class LongVideos:
     seed: NonNegativeInt = 0
 
 # %% ../../nbs/cog/long.ipynb #9341a450
-_VALUES = (COLORS, SHAPES)  # the two attributes, by column
+_ATTRIBUTES = ("color", "shape")  # the first two columns of `Objects`
+_VALUES = (COLORS, SHAPES)
+_GRID = 5  # cells along a frame's side; a cell holds at most one object
+_FIRST_CELL = 125  # where it starts, in thousandths of the frame
+_CELL_STEP = 175
+_JITTER = 50  # how far into its cell an object may lie
+_FEWEST_OBJECTS = 4  # in a frame
+_FRAME_SIZE = (112, 112)  # in pixels, when it is drawn
+_OPEN_ENDED_VALUES = 5  # a question without options is staged as if it had this many
 Place = tuple[int, int]  # frame and slot
 
 
@@ -59,10 +67,11 @@ def _background(
     for column, values in enumerate(_VALUES):
         free = np.array([value for value in range(len(values)) if value not in taken[column]])
         objects[..., column] = free[(draws[column] * len(free)).astype(int)]
-    cells = rng.random((videos.frames, 25)).argsort(1)[:, : videos.objects]
-    objects[..., 2] = 125 + 175 * (cells % 5) + 50 * draws[2]
-    objects[..., 3] = 125 + 175 * (cells // 5) + 50 * draws[3]
-    counts = rng.integers(max(4, videos.objects // 2), videos.objects + 1, videos.frames)
+    cells = rng.random((videos.frames, _GRID**2)).argsort(1)[:, : videos.objects]
+    objects[..., 2] = _FIRST_CELL + _CELL_STEP * (cells % _GRID) + _JITTER * draws[2]
+    objects[..., 3] = _FIRST_CELL + _CELL_STEP * (cells // _GRID) + _JITTER * draws[3]
+    fewest = max(_FEWEST_OBJECTS, videos.objects // 2)
+    counts = rng.integers(fewest, videos.objects + 1, videos.frames)
     objects[np.arange(videos.objects) >= counts[:, None]] = -1
     return objects, counts.tolist()
 
@@ -84,48 +93,57 @@ def _stage(
     objects, counts = _background(videos, taken, rng)
     values = np.unique(objects[..., asked][objects[..., 0] >= 0]).tolist()
 
-    frames = rng.permutation(videos.frames)[: {"temporal": 3, "multistep": 2}.get(kind, 1)]
+    needed = {"temporal": 3, "multistep": 2}.get(kind, 1)
+    frames = rng.permutation(videos.frames)[:needed]
     *earlier, last = [
         [(t, n) for n in rng.permutation(counts[t]).tolist()] for t in sorted(frames.tolist())
     ]
-    subject, places, keyed = _phrase(named, key), last[:3], last[:1]
+    subject = _phrase(named, key)
+    places = last[:3]
+    keyed = last[:1]  # the objects that the subject names
     if kind == "glance":
         places = keyed
     elif kind == "temporal":
         keyed = [last[0], earlier[1][0], earlier[0][0]]
         places = [*keyed, last[1]]
     elif kind == "spatial":
-        side = int(rng.integers(4))
+        side = int(rng.integers(len(SIDES)))
         _line_up(objects, last, side, rng)
-        objects[last[2]][named], keyed = second, last[:2]
+        objects[last[2]][named] = second
+        keyed = last[:2]
         subject += f" on {SIDES[side]} of {_phrase(named, second)}"
     elif kind == "multistep":
         clue = earlier[0][0]
-        objects[clue][asked], keyed, places = link, [last[0], clue], [*last[:2], earlier[0][1]]
+        objects[clue][asked] = link
+        keyed = [last[0], clue]
+        places = [*last[:2], earlier[0][1]]
         values = [value for value in values if (objects[..., asked] == value).any()]
-        subject = f"latest object with {('color', 'shape')[named]} of {_phrase(asked, link)}"
+        subject = f"latest object with {_ATTRIBUTES[named]} of {_phrase(asked, link)}"
     for place in keyed:
         objects[place][named] = key
-    return objects, f"{('color', 'shape')[asked]} of {subject} ?", asked, values, places
+    question = f"{_ATTRIBUTES[asked]} of {subject} ?"
+    return objects, question, asked, values, places
 
-
+# %% ../../nbs/cog/long.ipynb #d919968e
 def _clear_frame(column: Objects, frame: int, options: list[int], rng: np.random.Generator) -> None:
     """Swap the wrong options in `frame` for values elsewhere that are no option."""
     others = np.argwhere((column >= 0) & ~np.isin(column, options))
     spare = rng.permutation(others[others[:, 0] != frame]).tolist()
-    for n, (t, m) in zip(np.flatnonzero(np.isin(column[frame], options[1:])), spare, strict=False):
+    wrong = np.flatnonzero(np.isin(column[frame], options[1:]))
+    for n, (t, m) in zip(wrong, spare, strict=False):
         column[frame, n], column[t, m] = column[t, m], column[frame, n]
 
 
 def _line_up(objects: Objects, places: list[Place], side: int, rng: np.random.Generator) -> None:
     """Move a frame's objects: the first to `side` of the third, and the second opposite."""
-    low, middle, high = np.sort(rng.permutation(5)[:3])
-    lines = [low, high, middle] if side % 2 == 0 else [high, low, middle]
-    cells = [5 * line + int(rng.integers(5)) for line in lines]
-    cells += [cell for cell in rng.permutation(25).tolist() if cell not in cells]
+    low, middle, high = np.sort(rng.permutation(_GRID)[:3])
+    lines = [low, high, middle] if SIDES[side] in ("left", "top") else [high, low, middle]
+    cells = [_GRID * line + int(rng.integers(_GRID)) for line in lines]
+    cells += [cell for cell in rng.permutation(_GRID**2).tolist() if cell not in cells]
     for place, cell in zip(places, cells, strict=False):
-        position = 125 + 175 * np.array(divmod(cell, 5)) + rng.integers(50, size=2)
-        objects[place][2:] = position if side < 2 else position[::-1]
+        corner = _FIRST_CELL + _CELL_STEP * np.array(divmod(cell, _GRID))
+        position = corner + rng.integers(_JITTER, size=2)
+        objects[place][2:] = position if SIDES[side] in ("left", "right") else position[::-1]
 
 # %% ../../nbs/cog/long.ipynb #4255b5d4
 def solve_long(question: str, objects: Objects, frames: list[int]) -> tuple[str, list[Place]]:
@@ -147,23 +165,25 @@ def make_video(videos: LongVideos, split: str, number: int) -> tuple[Objects, Ex
     rng = np.random.default_rng([videos.seed, SPLITS.index(split), number])
     kind = videos.types[number % len(videos.types)]
     objects, question, asked, values, places = _stage(kind, videos, rng)
-    drawn = rng.permutation(values)[: videos.options or 5].tolist()
+    drawn = rng.permutation(values)[: videos.options or _OPEN_ENDED_VALUES].tolist()
     column = objects[..., asked]
     for place, value in zip(places, drawn, strict=False):
         holders = np.argwhere(column == value)
         holder = tuple(holders[rng.integers(len(holders))])
-        column[holder], column[place] = column[place], value
+        column[holder] = column[place]
+        column[place] = value
     if kind == "glance":
         _clear_frame(column, places[0][0], drawn, rng)
 
     answer, evidence = solve_long(question, objects, sorted({t for t, _ in places}))
-    options = (
-        tuple(_VALUES[asked][value] for value in rng.permutation(drawn)) if videos.options else ()
-    )
-    name, label = f"{split}{number}", options.index(answer) if options else answer
+    options: tuple[str, ...] = ()
+    if videos.options:
+        options = tuple(_VALUES[asked][value] for value in rng.permutation(drawn))
+    name = f"{split}{number}"
+    label = options.index(answer) if options else answer
     frames = tuple(sorted({t for t, _ in evidence}))
     return objects, Example(
-        name, name, question, options, label, kind, (112, 112), frames, tuple(evidence)
+        name, name, question, options, label, kind, _FRAME_SIZE, frames, tuple(evidence)
     )
 
 # %% ../../nbs/cog/long.ipynb #dfde5c6f
@@ -178,7 +198,8 @@ def make_split(videos: LongVideos, split: str, count: int) -> tuple[Objects, lis
         raise InputError(
             f"A COG-Long split holds at most {MAX_SLOTS:,} objects. Ask for fewer videos."
         )
-    objects, examples = np.empty((count, videos.frames, videos.objects, 4), np.int16), []
+    objects = np.empty((count, videos.frames, videos.objects, 4), np.int16)
+    examples = []
     for number in range(count):
         objects[number], example = make_video(videos, split, number)
         examples.append(example)

@@ -12,11 +12,11 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .columns import Columns, find_layout, parse_columns, plain, question_header
+from .columns import Columns, column_key, find_layout, parse_columns, question_header
 from .examples import Example
 from .forms import read_form
 from .keys import Keys, clip_name, split_span
-from .options import Labels, read_labels
+from .options import RowLabels, read_labels
 from .tables import Table, as_number
 from ..errors import InputError, listing, note
 
@@ -96,12 +96,13 @@ class Annotations:
         return [_split_named(name) for name in self.texts("split")]
 
     @cached_property
-    def labels(self) -> Labels:
+    def labels(self) -> RowLabels:
         return read_labels(self.table, self.layout, self.numbering)
 
     def scored_split(self) -> str | None:
         """The split to score if none is named: "test", or None if the file is of one split."""
-        if len(found := dict.fromkeys(self.splits)) == 1:
+        found = dict.fromkeys(self.splits)
+        if len(found) == 1:
             return None
         if "test" not in found:
             raise InputError(
@@ -161,7 +162,7 @@ class Annotations:
         return examples
 
     def _sizes(self, table: Table) -> list[tuple[int, int] | None]:
-        usual = (320, 240) if self.dataset == "msrvtt" else None  # MSR-VTT's size as released
+        usual = _MSRVTT_SIZE if self.dataset == "msrvtt" else None
 
         @cache
         def size(*texts: str) -> tuple[int, int] | None:
@@ -174,15 +175,16 @@ class Annotations:
 
 _PLAIN_ROLES = ("video", "question", "id", "qid", "type", "start", "end", "span")
 _SIZE_ROLES = ("width", "height")
+_MSRVTT_SIZE = (320, 240)  # as released
 
 # %% ../../nbs/data/annotations.ipynb #e451e252
 def _settle_roles(table: Table, roles: dict[str, str], named: dict[str, str]) -> None:
-    if "id" not in named and plain(roles.get("id", "")) == "key":
+    if "id" not in named and column_key(roles.get("id", "")) == "key":
         keys = table.texts(roles["id"])
         pairs = set(zip(keys, table.texts(roles["video"]), strict=True))
         if len(pairs) == len(set(keys)) < len(keys):
             del roles["id"]  # TGIF-QA's `key` numbers the videos
-    if plain(roles["video"]) == "quid":
+    if column_key(roles["video"]) == "quid":
         roles.setdefault("id", roles["video"])  # EgoSchema has one name for question and video
     if span := roles.get("span"):
         cells = table.columns[span]
@@ -209,7 +211,9 @@ def _summary(file: Annotations) -> str:
     parts = [f"{kinds} question{'s' if len(options) > 1 else ''}, {labelled:,} labelled", remark]
     if single := sum(len(among) == 1 for among in options):
         parts.append(f"{single:,} with only one option")
-    if renamed := [f"{role} from {name}" for role, name in roles.items() if plain(name) != role]:
+    if renamed := [
+        f"{role} from {name}" for role, name in roles.items() if column_key(name) != role
+    ]:
         parts.append(", ".join(renamed))
     if times := [roles[role] for role in ("start", "end", "span") if role in roles]:
         parts.append(f"clips are cut by {' and '.join(times)}")

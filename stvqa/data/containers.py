@@ -13,7 +13,24 @@ from pathlib import Path
 from ..errors import InputError
 
 # %% ../../nbs/data/containers.ipynb #1484dc4b
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")
+_MPEG_PACK = b"\0\0\1\xba"
+
+
+def _riff_end(data: mmap.mmap) -> int:
+    """An AVI file of over 1 GB is several chunks, each of which states its length."""
+    end = 0
+    while data[end : end + 4] == b"RIFF":
+        length = data[end + 4 : end + 8]
+        if length == b"\xff" * 4:  # written to a pipe, and never filled in
+            break
+        end += 8 + int.from_bytes(length, "little")
+    return end
+
+
 def _mp4_end(data: mmap.mmap) -> int:
+    """A box starts with four bytes for its length, and four for its kind."""
     kinds = b"ftyp", b"moov", b"mdat", b"moof", b"free", b"wide", b"uuid", b"sidx"
     end = 0
     while end < len(data) and data[end + 4 : end + 8] in kinds:
@@ -30,7 +47,7 @@ def _matroska_end(data: mmap.mmap) -> int:
     """An element is an id, a size and contents. The first byte of each number gives its width."""
     at = 0
     while at + 1 < len(data) and data[at] >= 0x10:
-        is_segment = data[at : at + 4] == b"\x18\x53\x80\x67"
+        is_segment = data[at : at + 4] == _MATROSKA_SEGMENT
         at += 9 - data[at].bit_length()
         if at >= len(data) or not data[at]:
             break
@@ -44,15 +61,17 @@ def _matroska_end(data: mmap.mmap) -> int:
                 break
     return at
 
-
+# %% ../../nbs/data/containers.ipynb #2dfb67d0
 def _gif_end(data: mmap.mmap) -> int:
     """A picture or an extension is a header, then blocks that each start with their length."""
 
     def palette(at: int) -> int:
         flags = int.from_bytes(data[at : at + 1], "big")
-        return 3 * (2 << (flags & 7)) if flags & 0x80 else 0
+        has_palette = flags & 0x80
+        colours = 2 << (flags & 7)
+        return 3 * colours if has_palette else 0
 
-    at = 13 + palette(10)
+    at = 13 + palette(10)  # past the file's header, whose flags are in byte 10
     while (kind := data[at : at + 1]) in (b"!", b","):
         at += 2 if kind == b"!" else 11 + palette(at + 9)
         while at < len(data) and data[at]:
@@ -62,14 +81,15 @@ def _gif_end(data: mmap.mmap) -> int:
 
 
 def _asf_end(data: mmap.mmap) -> int:
-    at = data.find(bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365"), 0, 1 << 20)  # file properties
+    """The file's properties, near its start, give its length at byte 40 and flags at byte 88."""
+    at = data.find(_ASF_PROPERTIES, 0, 1 << 20)
     is_broadcast = int.from_bytes(data[at + 88 : at + 89], "little") & 1
     return 0 if at < 0 or is_broadcast else int.from_bytes(data[at + 40 : at + 48], "little")
 
 
 def _program_stream_end(data: mmap.mmap) -> int:
     """The last pack is a header, then packets that each give their length."""
-    at = data.rfind(b"\0\0\1\xba")
+    at = data.rfind(_MPEG_PACK)
     header = re.compile(rb"\x00\x00\x01[\xbb-\xef](..)", re.DOTALL)
     packet = header.search(data, at, at + 32)
     while packet:
@@ -89,7 +109,7 @@ def _transport_stream_end(data: mmap.mmap) -> int:
 def _declared_bytes(data: mmap.mmap) -> int:
     match data[:4]:
         case b"RIFF":
-            return 0 if data[4:8] == b"\xff" * 4 else 8 + int.from_bytes(data[4:8], "little")
+            return _riff_end(data)
         case b"\x1a\x45\xdf\xa3":
             return _matroska_end(data)
         case b"GIF8":
@@ -103,7 +123,8 @@ def _declared_bytes(data: mmap.mmap) -> int:
 
 def check_whole(path: Path) -> None:
     """Refuse a file that is empty, or shorter than its container says."""
-    if not (size := path.stat().st_size):
+    size = path.stat().st_size
+    if not size:
         raise InputError(f"{path} is empty. Copy or download it again.")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if size < _declared_bytes(data):

@@ -44,9 +44,11 @@ class Contents:
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Contents:
     """Sort what is below `folder`, through links but not round loops. Hidden names are others."""
     found = Contents()
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         return found
-    files, folders = [], []
+    files = []
+    folders = []
     for path in sorted(folder.iterdir()):
         if path.name.startswith("."):
             found.others.append(path)
@@ -63,7 +65,8 @@ def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Contents:
             below = Contents(others=[path])
         found.videos += below.videos
         found.others += below.others
-    if not found.videos and len(series := frame_series(files)) == 1:
+    series = frame_series(files)
+    if not found.videos and len(series) == 1:
         found.videos.append(folder)
         files = sorted(set(files) - set(series[0]))
     found.others += files

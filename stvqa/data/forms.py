@@ -17,9 +17,9 @@ from .columns import ROLES, candidates
 from .keys import CAUSAL_PARTS
 from stvqa.data.table_files import (
     JSON_SUFFIXES,
+    FileRecords,
     Header,
     NoHeader,
-    Records,
     from_records,
     is_objects,
     read_records,
@@ -47,15 +47,16 @@ def read_form(path: Path, header: Header, dataset: str = "custom") -> Table:
         raise error from None
 
 # %% ../../nbs/data/forms.ipynb #c92436bd
-def _unfolded(records: Records, header: Header) -> Records:
+def _unfolded(records: FileRecords, header: Header) -> FileRecords:
     if len(records) == 1 and isinstance(records[0][1], dict):
         records = _entries(records, header)
-    if records and isinstance(first := records[0][1], dict) and header.fits(list(first)):
+    first = records[0][1] if records else None
+    if isinstance(first, dict) and header.fits(list(first)):
         return records
     return [row for place, record in records for row in _questions(place, record)]
 
 
-def _entries(records: Records, header: Header) -> Records:
+def _entries(records: FileRecords, header: Header) -> FileRecords:
     whole = records[0][1]
     if not whole or not all(isinstance(value, dict) for value in whole.values()):
         return records if candidates(whole, ROLES["video"]) else unwrapped(records)
@@ -105,7 +106,8 @@ def _with_answers(table: Table) -> Table:
     if "question_id" in table.columns and activitynet != table.path and activitynet.is_file():
         return _joined(table, from_records(activitynet, read_records(activitynet)), "question_id")
     if "q_uid" in table.columns and egoschema.is_file():
-        if not isinstance(answers := read_json(egoschema), dict):
+        answers = read_json(egoschema)
+        if not isinstance(answers, dict):
             raise InputError(f"{egoschema} must be a JSON map from q_uid to an option's index.")
         records = [(uid, {"q_uid": uid, "answer_index": index}) for uid, index in answers.items()]
         return _joined(table, from_records(egoschema, records), "q_uid")

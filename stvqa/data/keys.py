@@ -57,7 +57,8 @@ class Keys:
         self.rows += 1
         self.seen[whole] += 1
         if self.dataset == "causalvid":
-            if not (letters := causal_type(kind) or causal_type(qid)):
+            letters = causal_type(kind) or causal_type(qid)
+            if not letters:
                 raise InputError(f"type is {kind!r}; choose from {', '.join(CAUSAL_TYPES)}.")
             return video, f"{whole}_{letters}", letters
         if self.dataset in ("nextqa", "nextgqa"):
@@ -105,7 +106,8 @@ def _seconds(text: str, role: str) -> float | None:
         return None
     clock = re.fullmatch(r"(?:(\d{1,3}):)?(\d{1,3}):(\d\d(?:[.,]\d+)?)", text)
     if clock:
-        return 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3].replace(",", "."))
+        hours, minutes, seconds = clock.groups("0")
+        return 3600 * int(hours) + 60 * int(minutes) + float(seconds.replace(",", "."))
     try:
         return round(as_number(text.removesuffix("s").strip(), role) or 0, 3)
     except InputError:

@@ -44,7 +44,7 @@ def find_videos(inputs: Iterable[Path | str], names: Names = None) -> dict[str, 
 
 def survey(inputs: Iterable[Path | str], names: Names = None) -> tuple[dict[str, Path], list[Path]]:
     """What `find_videos` gives, and everything else in the folders."""
-    renamed = read_names(Path(names)) if isinstance(names, Path | str) else names or {}
+    renamed = read_names(Path(names).expanduser()) if isinstance(names, Path | str) else names or {}
     ids: dict[Path, str] = {}
     others = []
     listed = False
@@ -170,7 +170,8 @@ class VideoIndex(Collection[str]):
         if name in self.sources:
             return name
         whole, start, end = parse_span(name)
-        if (video := whole if whole in self._videos else self._find_video(whole)) is None:
+        video = whole if whole in self._videos else self._find_video(whole)
+        if video is None:
             return None
         return next((v for v in (span_name(video, start, end), video) if v in self.sources), None)
 
@@ -183,16 +184,14 @@ class VideoIndex(Collection[str]):
             video = self._match(tail, self._aliases)
             for loose in _loosened(tail):
                 video = video or self._match(loose, self._loose_aliases)
-            if video and is_absolute:
-                if tail.count("/") < video.count("/") or _is_another_file(
-                    name, self._videos[video]
-                ):
+            if not video:
+                continue
+            if is_absolute:
+                is_partial = tail.count("/") < video.count("/")
+                if is_partial or _is_another_file(name, self._videos[video]):
                     return None
-                self._guess(name, video, posixpath.dirname(name))
-            elif video:
-                self._guess(name, video, "")
-            if video:
-                return video
+            self._guess(name, video, posixpath.dirname(name) if is_absolute else "")
+            return video
         return None
 
     def _match(self, name: str, aliases: Mapping[str, set[str]]) -> str | None:
@@ -210,7 +209,8 @@ class VideoIndex(Collection[str]):
     def _guess(self, name: str, video: str, folder: str) -> None:
         if not self._guessed:
             note(f"No video is called {name!r}, so {video!r} is used, and likewise for others.")
-        earlier = self._guessed[video] = self._guessed.get(video) or folder
+        earlier = self._guessed.get(video) or folder
+        self._guessed[video] = earlier
         if folder and earlier != folder:
             raise InputError(
                 f"Files in both {earlier} and {folder} would be taken for the video {video!r}. "

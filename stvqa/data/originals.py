@@ -50,18 +50,23 @@ def frame_rate(folder: Path) -> float:
     for above in [folder.absolute(), *folder.absolute().parents[:3]]:
         if (file := above / RATE_FILE).is_file():
             with suppress(ValueError):
-                if 0 < (rate := float(read_text(file))) < math.inf:
+                rate = float(read_text(file))
+                if 0 < rate < math.inf:
                     return rate
             raise InputError(f"{file} must hold the frames per second alone, such as 3 or 29.97.")
     return math.nan
 
 # %% ../../nbs/data/originals.ipynb #55f2c7c8
+_BLOCK_BYTES = 1 << 20
+_END_BYTES = 1 << 16  # digested at each end
+
+
 def digest_files(files: Iterable[Path]) -> str:
     """A checksum of the contents of `files`, in that order."""
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
-            while block := stream.read(1 << 20):
+            while block := stream.read(_BLOCK_BYTES):
                 digest.update(block)
     return digest.hexdigest()[:16]
 
@@ -71,8 +76,8 @@ def _outline(path: Path) -> tuple[tuple[Path, ...], str, int]:
     files = tuple(frame_files(path)) if path.is_dir() else (path,)
     states = [file.stat() for file in files]
     with files[0].open("rb") as first, files[-1].open("rb") as last:
-        last.seek(max(0, states[-1].st_size - (1 << 16)))
-        ends = first.read(1 << 16) + last.read()
+        last.seek(max(0, states[-1].st_size - _END_BYTES))
+        ends = first.read(_END_BYTES) + last.read()
     if path.is_dir():
         ends += str(frame_rate(path)).encode()
     length = sum(state.st_size for state in states)

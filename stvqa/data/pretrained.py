@@ -30,7 +30,8 @@ def quiet() -> Iterator[None]:
     """Hide the progress bars and reports that `transformers` prints while it loads."""
     from transformers.utils import logging  # slow to import, and training may need none of it
 
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -65,13 +66,19 @@ def load_pretrained(name: str, detector: bool = False) -> tuple[Any, Any]:
                 name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
             )
     except (OSError, ValueError) as error:
-        role, reason = "an object detector" if detector else "a frame encoder", str(error)
-        raise InputError(f"{name} cannot be loaded as {role}: {reason.splitlines()[0]}") from None
+        role = "an object detector" if detector else "a frame encoder"
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{name} cannot be loaded as {role}: {reason}") from None
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise InputError(f"{name} lacks the weights {listing(missing, 3)}. Choose another encoder.")
-    return (model if detector else getattr(model, "vision_model", model)).eval(), processor
+    if not detector:
+        model = getattr(model, "vision_model", model)
+    return model.eval(), processor
 
 # %% ../../nbs/data/pretrained.ipynb #c6a3f906
+_NORM_EPSILON = 1e-5  # which transformers writes into its frozen normalisations
+
+
 def fold_norms(model: nn.Module) -> None:
     """Merge each frozen batch normalisation into the convolution before it."""
     for parent in list(model.modules()):
@@ -83,7 +90,7 @@ def fold_norms(model: nn.Module) -> None:
                     conv.bias,
                     n["running_mean"],
                     n["running_var"],
-                    1e-5,
+                    _NORM_EPSILON,
                     n["weight"],
                     n["bias"],
                 )
@@ -98,6 +105,10 @@ def cast_weights(model: nn.Module, device: torch.device, precision: str = "auto"
     for layer in model.modules():
         if isinstance(layer, nn.Linear | nn.Conv2d):
             layer.bfloat16()
+
+
+_BATCH_VALUES = {"cuda": 50_000_000, "cpu": 700_000}  # in a batch's images; a CPU's cache is small
+_MOST_IMAGES = 32  # in a batch
 
 
 class ImageModel:
@@ -127,6 +138,5 @@ class ImageModel:
 
     def batches(self, pixels: Tensor) -> tuple[Tensor, ...]:
         """`pixels` in as many frames at a time as suit the device."""
-        room = 50_000_000 if self.device.type == "cuda" else 700_000  # a CPU's cache is small
-        size = room // self.prepare(pixels[:1]).numel()
-        return tuple(pixels.split(min(32, max(1, size))))
+        size = _BATCH_VALUES[self.device.type] // self.prepare(pixels[:1]).numel()
+        return tuple(pixels.split(min(_MOST_IMAGES, max(1, size))))

@@ -18,20 +18,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .containers import check_whole, ends_in_zeros
-from .pictures import check_size
+from .pictures import check_frame_size
 from ..errors import InputError, note
 
 # %% ../../nbs/data/timeline.ipynb #d88b57de
 def _main_stream(container: av.container.InputContainer) -> av.VideoStream | None:
-    marks = av.stream.Disposition
+    flags = av.stream.Disposition
     streams = [
         stream
         for stream in container.streams.video
-        if stream.codec_context is not None and not stream.disposition & marks.attached_pic
+        if stream.codec_context is not None and not stream.disposition & flags.attached_pic
     ]
     return max(
         streams,
-        key=lambda stream: (bool(stream.disposition & marks.default), stream.width * stream.height),
+        key=lambda stream: (bool(stream.disposition & flags.default), stream.width * stream.height),
         default=None,
     )
 
@@ -51,7 +51,7 @@ def open_packets(
     with av.open(os.path.abspath(path), "r", metadata_errors="ignore") as container:
         if (stream := _main_stream(container)) is None:
             raise InputError(f"{path} has no video stream that can be decoded. Is it only audio?")
-        check_size(stream.width, stream.height, path)
+        check_frame_size(stream.width, stream.height, path)
         yield stream, _packets(container, stream)
 
 
@@ -67,6 +67,7 @@ def is_video(path: Path) -> bool:
 # %% ../../nbs/data/timeline.ipynb #7a36f22c
 UNKNOWN = -(2**63)  # a packet has no such stamp
 LONGEST_PAUSE = 10  # seconds, as in the ffmpeg command
+_JUMP_STEPS = 10  # a jump is also this many usual steps, since a time-lapse has only long ones
 
 
 def _jumps(clock: NDArray[np.int64], longest: float) -> NDArray[np.intp]:
@@ -74,7 +75,7 @@ def _jumps(clock: NDArray[np.int64], longest: float) -> NDArray[np.intp]:
     known = np.flatnonzero(clock != UNKNOWN)
     steps = np.diff(clock[known])
     if len(steps):
-        longest = max(longest, 10 * float(np.median(steps)))  # a time-lapse has only long steps
+        longest = max(longest, _JUMP_STEPS * float(np.median(steps)))
     return known[1:][(steps < 0) | (steps > longest)]
 
 
@@ -90,6 +91,10 @@ def _continuous(stamps: NDArray[np.int64], jumps: NDArray[np.intp], step: int) -
     return moved
 
 # %% ../../nbs/data/timeline.ipynb #a942a7e7
+_USUAL_RATE = 25  # FFmpeg's, for a stream that states none
+_ASPECT_ROUNDING = 0.01  # a pixel this close to square is square
+
+
 class Timeline(NamedTuple):
     """The packets of a video, and the frames that they show."""
 
@@ -118,7 +123,7 @@ def _timeline(table: NDArray[np.int64], stream: av.VideoStream, path: Path) -> T
     if not len(pts) or corrupt[-1] or hidden.all():
         raise InputError(f"{path} has no frames, or ends within one. Copy or download it again.")
     tick = float(stream.time_base or 1)
-    rate = float(stream.guessed_rate or 25)
+    rate = float(stream.guessed_rate or _USUAL_RATE)
     reordered = stream.container.format.name == "avi" and stream.codec_context.has_b_frames
     stamps = dts if reordered else pts
     if _may_jump(stream):
@@ -145,10 +150,15 @@ def _timeline(table: NDArray[np.int64], stream: av.VideoStream, path: Path) -> T
         duration=float(times[-1] + max(lengths[shown[-1]] * tick, usual)),
         stamped=not reordered and len(np.unique(stamps)) == len(stamps),
         palette=stream.codec_context.pix_fmt == "pal8",
-        aspect=aspect if abs(aspect - 1) > 0.01 else 1,  # less is an encoder's rounding
+        aspect=aspect if abs(aspect - 1) > _ASPECT_ROUNDING else 1,
     )
 
 # %% ../../nbs/data/timeline.ipynb #c3f0f7b3
+_NEARLY_ALL = 0.99  # of the duration that a header states
+_MOST = 0.9
+_SLACK = 0.1  # seconds
+
+
 def scan(path: Path) -> Timeline:
     """The timeline of a video file. A truncated file is refused."""
     check_whole(path)
@@ -158,8 +168,8 @@ def scan(path: Path) -> Timeline:
         stated = float((stream.duration or 0) * (stream.time_base or 0))
         overall = (stream.container.duration or 0) / av.time_base  # type: ignore[attr-defined]
         may_jump = _may_jump(stream)
-    if timeline.duration < 0.99 * (stated or overall) - 0.1 and ends_in_zeros(path):
+    if timeline.duration < _NEARLY_ALL * (stated or overall) - _SLACK and ends_in_zeros(path):
         raise InputError(f"{path} is cut short, and ends in zeros. Copy or download it again.")
-    if timeline.duration < 0.9 * stated - 0.1 and not may_jump:
+    if timeline.duration < _MOST * stated - _SLACK and not may_jump:
         note(f"{path} holds {timeline.duration:.1f} s, though its header says {stated:.1f} s.")
     return timeline

@@ -66,6 +66,8 @@ def new_file(path: Path) -> Iterator[tuple[h5py.File, Disk]]:
 
 # %% ../../nbs/data/transactions.ipynb #0a45c6c7
 PAGE = 4096
+_SIGNATURE = b"\x89HDF\r\n\x1a\n\0"  # of an HDF5 file whose first block has version 0
+_END_ADDRESS = slice(40, 48)  # in that block
 
 
 class _HeldBack(Disk):
@@ -74,14 +76,16 @@ class _HeldBack(Disk):
     def __init__(self, path: Path):
         super().__init__(path, "r+")
         # Where HDF5's contents end, by its first block. A killed change may have left more.
-        self.end = int.from_bytes(self.read(48)[40:], "little")
+        self.end = int.from_bytes(self.read(_END_ADDRESS.stop)[_END_ADDRESS], "little")
         self.pages: dict[int, bytearray] = {}
 
     def _pieces(self, size: int) -> Iterator[tuple[int, slice, slice]]:
         """For the next `size` bytes: each old page's start, and the places in it and in them."""
         first = self.tell()
         last = min(first + size, self.end)
-        for page in range(first - first % PAGE, last, PAGE) if first < last else ():
+        if first >= last:
+            return
+        for page in range(first - first % PAGE, last, PAGE):
             start = max(first, page)
             stop = min(last, page + PAGE)
             yield page, slice(start - page, stop - page), slice(start - first, stop - first)
@@ -174,7 +178,7 @@ def _can_change(path: Path) -> bool:
     if path.stat().st_nlink > 1 or not os.access(path, os.W_OK):
         return False
     with path.open("rb+") as file:
-        return file.read(9) == b"\x89HDF\r\n\x1a\n\0" and _lock(file.fileno(), exclusive=True)
+        return file.read(len(_SIGNATURE)) == _SIGNATURE and _lock(file.fileno(), exclusive=True)
 
 
 def open_to_read(path: Path) -> h5py.File:

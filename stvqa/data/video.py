@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from .examples import MAX_FRAMES
 from .originals import RATE_FILE, frame_files, frame_rate
-from .pictures import Converter, Image, check_size, scaled_size
+from .pictures import Converter, Pixels, check_frame_size, scaled_size
 from .timeline import Timeline, open_packets, scan
 from ..errors import InputError, note
 
@@ -30,18 +30,21 @@ from ..errors import InputError, note
 class SampledFrames:
     """Frames of one video. Times count from its first frame."""
 
-    pixels: Image  # (T, H, W, 3)
+    pixels: Pixels  # (T, H, W, 3)
     times: NDArray[np.float64]  # (T,) seconds; NaN for a folder of frames with no rate
     duration: float  # of the whole video
     size: tuple[int, int]  # the upright width and height before any scaling
 
 # %% ../../nbs/data/video.ipynb #e8192ffb
+_MILLISECOND = 1e-3  # to which Matroska rounds times
+
+
 def middle_frames(
     times: NDArray[np.float64], end: float, count: int, start: float = 0
 ) -> NDArray[np.intp]:
     """The indices into sorted `times` of the frames shown in the middle of `count` clips."""
     instants = start + (np.arange(count) + 0.5) * (end - start) / count
-    return np.searchsorted(times, instants + 1e-3) - 1  # Matroska rounds times to milliseconds
+    return np.searchsorted(times, instants + _MILLISECOND) - 1
 
 # %% ../../nbs/data/video.ipynb #b2e0facd
 def _choose(
@@ -68,9 +71,9 @@ class _Sample:
     def __init__(self, chosen: NDArray[np.intp]):
         self.chosen = chosen
         self.found = np.full(len(chosen), -1)  # the frame that each picture is of
-        self.pixels: Image = np.empty(0, np.uint8)
+        self.pixels: Pixels = np.empty(0, np.uint8)
 
-    def put(self, wanted: int, image: Image, found: int | None = None) -> None:
+    def put(self, wanted: int, image: Pixels, found: int | None = None) -> None:
         if not self.pixels.size:
             self.pixels = np.empty((len(self.chosen), *image.shape), np.uint8)
         self.pixels[self.chosen == wanted] = image
@@ -122,7 +125,8 @@ class _Frames:
     def _decoded(self) -> Iterator[av.VideoFrame | None]:
         with open_packets(self.path) as (stream, packets):
             stamped = zip(packets, self.timeline.stamps.tolist(), strict=False)
-            for packet, stamp in chain(islice(stamped, self.timeline.keys[0], None), [(None, 0)]):
+            from_first_key = islice(stamped, self.timeline.keys[0], None)
+            for packet, stamp in chain(from_first_key, [(None, 0)]):  # None empties the decoder
                 if packet is not None and self.by_stamp:
                     packet.pts = stamp
                 try:
@@ -141,7 +145,7 @@ class _Frames:
             else:
                 yield self.total - 1, frame
 
-
+# %% ../../nbs/data/video.ipynb #99fcc583
 def _fill(sample: _Sample, frames: _Frames, total: int, convert: Converter) -> bool:
     """Take the chosen frames from `frames`, which are `total`. False if they end too soon."""
     expected = len(frames.timeline.times)
@@ -173,7 +177,8 @@ def _decode_all(
     if sample.found.min() < 0:
         raise InputError(f"{path} has no frame that can be decoded. Copy or download it again.")
     farthest = np.abs(sample.found - sample.chosen).max()
-    if max(frames.lost, farthest) > max(1, len(timeline.times) / 10):
+    a_tenth = max(1, len(timeline.times) / 10)
+    if max(frames.lost, farthest) > a_tenth:
         raise InputError(f"{path} has too many damaged frames. Copy or download it again.")
     if frames.lost:
         note(f"{path}: {frames.lost} of {frames.total} frames are damaged, and were passed over.")
@@ -197,7 +202,7 @@ def _sample_file(
 def _read_image(file: Path) -> PIL.Image.Image:
     try:
         with PIL.Image.open(file) as image:
-            check_size(*image.size, file)
+            check_frame_size(*image.size, file)
             upright = PIL.ImageOps.exif_transpose(image)
     except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be read as an image ({error}). Replace it.") from None

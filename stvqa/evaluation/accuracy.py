@@ -31,8 +31,10 @@ def option_index(example: Example, value: int | str) -> int:
     """The option that `value` names."""
     if isinstance(value, int) and 0 <= value < len(example.options):
         return value
-    for reading in (by_text, by_number, by_letter) if isinstance(value, str) else (by_number,):
-        if (index := reading(str(value).strip(), example.options)) is not None:
+    readers = (by_text, by_number, by_letter) if isinstance(value, str) else (by_number,)
+    for read in readers:
+        index = read(str(value).strip(), example.options)
+        if index is not None:
             return index
     raise InputError(
         f"{example.key}: {value!r} names no option. "
@@ -85,10 +87,12 @@ def marks(
 ) -> list[tuple[str, str, bool]]:
     """The (video, type, right) marks whose mean is the data set's headline score."""
     whole = {video: parse_span(video).video for video in {e.video for e in examples}}
-    return [(whole[video], kind, bool(ok)) for video, kind, ok in _marks(examples, right, dataset)]
+    return [
+        (whole[video], kind, bool(ok)) for video, kind, ok in _counted(examples, right, dataset)
+    ]
 
 
-def _marks(
+def _counted(
     examples: Sequence[Example], values: Sequence[float], dataset: str
 ) -> list[tuple[str, str, float]]:
     plain = [(e.video, e.type, value) for e, value in zip(examples, values, strict=True)]
@@ -97,9 +101,8 @@ def _marks(
     videos: dict[str, dict[str, float]] = defaultdict(dict)
     for video, kind, value in plain:
         videos[video][kind] = value
-    if missing := [
-        f"{v}_{t}" for v, items in videos.items() for t in CAUSAL_TYPES if t not in items
-    ]:
+    missing = [f"{v}_{t}" for v, items in videos.items() for t in CAUSAL_TYPES if t not in items]
+    if missing:
         raise InputError(
             f"Causal-VidQA needs six items for each video; missing: {listing(missing)}."
         )
@@ -114,7 +117,7 @@ def floors(examples: Sequence[Example], dataset: str = "custom") -> dict[str, fl
     """The `commonest` answer's score and, if every question has options, `chance`."""
 
     def score(values: Sequence[float]) -> float:
-        counted = [value for _, _, value in _marks(examples, values, dataset)]
+        counted = [value for _, _, value in _counted(examples, values, dataset)]
         return 100 * math.fsum(counted) / len(counted)
 
     texts = [

@@ -32,7 +32,7 @@ class VideoMeta(NamedTuple):
 def read_video_meta(path: Path | str) -> VideoMeta:
     """Read a table of `video` with `frame_count` and `fps`, or `duration`, and `objects`."""
     header = Header(lambda names: bool(candidates(names, ROLES["video"])), "the column video.")
-    table = read_table(Path(path), header)
+    table = read_table(Path(path).expanduser(), header)
     meta = VideoMeta({}, {})
 
     def add(video: str, frame_count: str, fps: str, duration: str, objects: str) -> None:
@@ -85,15 +85,15 @@ def split_accuracy(
     above = values > threshold
     if above.all() or not above.any():
         raise InputError(f"All videos lie on one side of {threshold}. Choose another threshold.")
-    low, high = (right[~above], ids[~above]), (right[above], ids[above])
+    low = right[~above], ids[~above]
+    high = right[above], ids[above]
+    can_resample = all(len(set(group)) > 1 for group in (ids[~above], ids[above]))
     gaps = bootstrap_means(*high, seed=1) - bootstrap_means(*low, seed=2)
     return {
         "at_most": _summary(*low),
         "above": _summary(*high),
-        "difference": 100 * float(high[0].mean() - low[0].mean()),
-        "interval": middle_95(gaps)
-        if min(len(set(g[1])) for g in (low, high)) > 1
-        else [-100, 100],
+        "difference": 100 * float(right[above].mean() - right[~above].mean()),
+        "interval": middle_95(gaps) if can_resample else [-100, 100],
         "unmeasured": len(videos) - len(ids),
     }
 
@@ -108,7 +108,8 @@ def top_share_accuracy(
     right, ids, values = _measured(right, videos, measure)
     if not all(0 < share <= 100 for share in shares):
         raise InputError(f"Shares are percentages above 0, not {list(shares)}.")
-    ordered, rows = np.sort(values), []
+    ordered = np.sort(values)
+    rows = []
     for share in shares:
         least = float(ordered[-math.ceil(len(values) * share / 100)])
         kept = values >= least

@@ -20,11 +20,12 @@ def overlap_scores(
 ) -> dict[str, float]:
     """Precision and recall of `chosen`, and of as many items drawn from the `available` ones,
     among which are `findable` of the `true` ones."""
-    hits, share = len(chosen & true), findable / max(available, 1)
+    hits = len(chosen & true)
+    share = findable / max(available, 1)
     return {
         "{}_precision": hits / max(len(chosen), 1),
         "{}_recall": hits / len(true),
-        "random_{}_precision": share * bool(chosen),
+        "random_{}_precision": share if chosen else 0.0,
         "random_{}_recall": share * len(chosen) / len(true),
     }
 
@@ -35,10 +36,12 @@ def score_rationales(
     """Mean rationale scores in percent, and the mean numbers of kept frames and objects."""
     rows = []
     for example in examples:
-        record, true = records[example.key], set(example.true_frames)
+        record = records[example.key]
+        true = set(example.true_frames)
         parts = {"frame": overlap_scores(set(record["frames"]), true, frames, len(true))}
         if "objects" in record:
-            chosen, found = set(map(tuple, record["objects"])), record["detections"]
+            chosen = set(map(tuple, record["objects"]))
+            found = record["detections"]
             parts["object"] = overlap_scores(chosen, set(example.true_objects), *found)
         row = {
             name.format(what): 100 * x for what, part in parts.items() for name, x in part.items()

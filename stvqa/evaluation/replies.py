@@ -16,12 +16,13 @@ from .accuracy import GAVE_UP
 # %% ../../nbs/evaluation/replies.ipynb #d54fa8aa
 _LEADING = re.compile(r"[\s*(\[]*([A-Za-z])(?:\s*$|[)\]*]|[.:,](?!\w)|\n)")
 _STATED = re.compile(r"(?i:answer|option|choice)(?: is)?[\s:*(\[>]+([A-Z])(?![\w']| [a-z])")
+_REASONED = re.compile(r"(?i:answer)(?: is)?[\s:*(\[>]+([A-Z]) (?:because|since)\b")
 
 
 def reply_letter(reply: str) -> int | None:
     """The index of the letter that a reply begins with, or states last as its answer."""
     leading = _LEADING.match(reply)
-    letters = [leading[1]] if leading else _STATED.findall(reply)
+    letters = [leading[1]] if leading else _STATED.findall(reply) or _REASONED.findall(reply)
     return ord(letters[-1].upper()) - ord("A") if letters else None
 
 # %% ../../nbs/evaluation/replies.ipynb #42c5389d
@@ -42,8 +43,10 @@ def read_replies(
     lettered = sum(
         reply_letter(r) is not None and by_text(r, e.options) is None for e, r in replies
     )
+    if not lettered or lettered < len(replies) / 2:
+        return predictions, []
     unread = []
-    for example, reply in replies if lettered and 2 * lettered >= len(replies) else ():
+    for example, reply in replies:
         readings = [by_text(reply, example.options), reply_letter(reply)]
         if len(reply) <= 2:  # a bare letter is a letter, even where an option reads "A"
             readings.reverse()

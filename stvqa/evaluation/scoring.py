@@ -98,8 +98,10 @@ def _vocabulary(
     keys: dict[int, dict[str, str]] = defaultdict(dict)  # index -> word -> a key that has both
     indices: dict[str, int] = {}
     for example in examples:
-        if isinstance(index := records[example.key].answer, int) and example.answer is not None:
-            keys[index][word := comparable(example.answer, dataset)] = example.key
+        index = records[example.key].answer
+        if isinstance(index, int) and example.answer is not None:
+            word = comparable(example.answer, dataset)
+            keys[index][word] = example.key
             if indices.setdefault(word, index) != index:
                 raise _disagreement([keys[indices[word]][word], example.key])
     if keys.pop(-1, None) is None and len(keys.get(0, ())) > 1:
@@ -176,7 +178,8 @@ def _annotated(
         )
     keys = {example.key for example in examples}
     # NExT-GQA's questions are a part of NExT-QA's, so there a file may hold more.
-    if file.dataset != "nextgqa" and (extra := [key for key in records if key not in keys]):
+    extra = [key for key in records if key not in keys]
+    if extra and file.dataset != "nextgqa":
         cure = "Name their split" if len(set(file.splits)) > 1 else "Give the whole split's file"
         raise InputError(f"{file.table.path} lacks {listing(extra)}. {cure}.")
     unanswered = {key: Record("", None) for key in keys - records.keys()}
@@ -207,7 +210,9 @@ def _load(
     notes = []
     if file:
         split = None if split == "all" else split or file.scored_split()
-        about |= {"annotations": str(file.table.path)} | ({"split": split} if split else {})
+        about["annotations"] = str(file.table.path)
+        if split:
+            about["split"] = split
         examples, records = _by_key(file, split, records)
         notes += _order_notes(file, examples, records)
     with _about(path):
