@@ -27,6 +27,7 @@ website:
         contents:
           - layers/attention.ipynb
           - layers/graph_networks.ipynb
+          - layers/affine.ipynb
           - videoqa/text.ipynb
           - videoqa/text_encoders.ipynb
           - videoqa/decoder.ipynb
@@ -48,11 +49,11 @@ website:
         contents:
           - samnet/config.ipynb
           - samnet/encoders.ipynb
-          - samnet/sparse.ipynb
           - samnet/controller.ipynb
           - samnet/memory.ipynb
           - samnet/cell.ipynb
           - samnet/model.ipynb
+          - samnet/programs.ipynb
           - samnet/guidance.ipynb
       - section: COG and COG-Long
         contents:
@@ -62,6 +63,8 @@ website:
           - cog/generator.ipynb
           - cog/render.ipynb
           - cog/arrays.ipynb
+          - cog/dataset.ipynb
+          - cog/encoders.ipynb
           - cog/files.ipynb
           - cog/long.ipynb
           - cog/detector.ipynb
@@ -153,10 +156,14 @@ website:
           - training/transfer.ipynb
           - training/answering.ipynb
           - training/cog.ipynb
+          - training/cog_models.ipynb
       - section: Speed
         contents:
           - speed/dropout.ipynb
           - speed/cuda_graphs.ipynb
+          - speed/sparse.ipynb
+          - speed/sparse_encoders.ipynb
+          - speed/compiled_samnet.ipynb
       - section: Evaluation
         contents:
           - evaluation/accuracy.ipynb

@@ -8,15 +8,21 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from stvqa.cog.arrays import pack
+from stvqa.cog.encoders import PooledEncoder
 from stvqa.cog.generator import VARIANTS, generate
 from stvqa.cog.language import CLASSIFICATION, parse
 from stvqa.cog.render import render
 from stvqa.samnet.cell import Cell
 from stvqa.samnet.config import PAPER, RECIPE, RELEASED
-from stvqa.samnet.encoders import PooledEncoder, StridedEncoder
-from stvqa.samnet.guidance import STEPS, program, targets
+from stvqa.samnet.encoders import StridedEncoder
 from stvqa.samnet.memory import Memory, write
 from stvqa.samnet.model import SAMNet
+from stvqa.samnet.programs import STEPS, program, targets
+from stvqa.speed.sparse_encoders import (
+    SparsePooledEncoder,
+    SparseStridedEncoder,
+    use_sparse_convolutions,
+)
 
 seeds = st.integers(0, 2**31)
 every_model = pytest.mark.parametrize(
@@ -38,8 +44,10 @@ def build(config, **changes):
 
 @every_model
 def test_streaming_equals_the_batched_pass_in_a_state_of_fixed_size(config, inputs):
-    (frames, question), model = inputs, build(config)
-    whole, state = model(frames, question).logits, model.start(question)
+    frames, question = inputs
+    model = build(config)
+    whole = model(frames, question).logits
+    state = model.start(question)
     for t in range(frames.shape[1]):
         logits, state = model.step(frames[:, t], state)
         assert_close(logits, whole[:, t])
@@ -48,10 +56,12 @@ def test_streaming_equals_the_batched_pass_in_a_state_of_fixed_size(config, inpu
 
 @every_model
 def test_answers_depend_on_the_past_only(config, inputs):
-    (frames, question), model = inputs, build(config)
+    frames, question = inputs
+    model = build(config)
     changed = frames.clone()
     changed[0, 2] = frames[1, 2]
-    before, after = model(frames, question).logits, model(changed, question).logits
+    before = model(frames, question).logits
+    after = model(changed, question).logits
     assert_close(after[0, :2], before[0, :2])
     assert_close(after[1], before[1])  # nor on a batch-mate
     assert not torch.allclose(after[0, 3], before[0, 3])
@@ -104,14 +114,15 @@ def test_fast_cell_equals_the_plain_one(seed):
 @pytest.mark.parametrize("content", ["scene", "black", "noise"])
 def test_sparse_encoder_equals_the_dense_one(inputs, content):
     torch.manual_seed(0)
-    encoder, frames = StridedEncoder(8).double(), inputs[0][0, :2]
+    encoder = SparseStridedEncoder(8).double()
+    frames = inputs[0][0, :2]
     for layer in (encoder.first, encoder.second, encoder.third, encoder.mix):
         torch.nn.init.normal_(layer.bias, std=0.1)
     if content != "scene":
         frames = torch.randint_like(frames, 256 if content == "noise" else 1)
     results = []
-    for path in (encoder.sparse, encoder.dense):
-        cells = path(frames)
+    for path in (SparseStridedEncoder.sparse, StridedEncoder.forward):
+        cells = path(encoder, frames)
         results.append([cells, *torch.autograd.grad(cells.square().sum(), encoder.parameters())])
     assert_close(*results)
 
@@ -123,14 +134,37 @@ def test_sparse_pooling_equals_the_dense_in_training_and_after(seed, share, coun
     frames = torch.randint(256, (count, 112, 112, 3), dtype=torch.uint8)
     frames *= torch.rand(frames.shape) < share
     frames[0, -1, 0, 2] = 9  # a corner, where the padding matters
-    encoder, weights = PooledEncoder(4).double(), torch.randn(count, 49, 4)
+    encoder = SparsePooledEncoder(4).double()
+    weights = torch.randn(count, 49, 4)
     results = []
-    for path in (PooledEncoder.sparse, PooledEncoder.dense):
+    for path in (SparsePooledEncoder.sparse, PooledEncoder.forward):
         own = deepcopy(encoder)
         cells = path(own, frames)
         gradients = torch.autograd.grad((cells * weights).sum(), own.parameters())
         results.append([cells, *gradients, *own.buffers(), path(own.eval(), frames)])
     assert_close(*results, atol=1e-6, rtol=1e-6)
+
+
+@every_model
+def test_sparse_convolutions_keep_the_weights_and_the_answers(config, inputs):
+    plain = build(config)
+    fast = deepcopy(plain)
+    use_sparse_convolutions(fast)
+    assert type(fast.image.cells) in (SparsePooledEncoder, SparseStridedEncoder)
+    assert_close(fast.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert_close(fast(*inputs).logits, plain(*inputs).logits)
+
+
+@pytest.mark.parametrize("edit", ["forward", "layer"])
+def test_an_edited_encoder_is_not_replaced_by_the_sparse_one(edit, monkeypatch, caplog):
+    model = build(PAPER)
+    if edit == "forward":
+        original = PooledEncoder.forward
+        monkeypatch.setattr(PooledEncoder, "forward", lambda *args: original(*args).tanh())
+    else:
+        model.image.cells.blocks[0].convolve = torch.nn.Conv2d(3, 32, 5, padding=2)
+    use_sparse_convolutions(model)
+    assert type(model.image.cells) is PooledEncoder and "differs from its sparse" in caplog.text
 
 
 def test_released_model_has_the_released_size():

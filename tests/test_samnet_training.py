@@ -3,6 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader
 
 from stvqa.baselines.cog_model import CogModelConfig, SemanticMemory, pointed
 from stvqa.cog.files import write_dataset
@@ -12,9 +14,10 @@ from stvqa.cog.vocabulary import word_ids
 from stvqa.errors import InputError
 from stvqa.report.trace import trace_figure, watch
 from stvqa.samnet.guidance import Guidance
+from stvqa.samnet.model import SAMNet
 from stvqa.training.cog import PRESETS, CogTask, score_frames
 from stvqa.training.loop import Workers, fit
-from stvqa.training.runs import open_run
+from stvqa.training.runs import find_run, open_run
 from stvqa.training.task import Shard
 from stvqa.training.trainer import Trainer
 
@@ -40,8 +43,8 @@ def scores(run, data):
 def losses(task, steps=3):
     task.prepare(CPU)
     torch.manual_seed(0)
-    step = Trainer(task.build_model(), task, replace(task.config.training, lr=3e-4))
-    return [step(task.batch(0, Shard())).item() for _ in range(steps)]
+    trainer = Trainer(task.build_model(), task, replace(task.config.training, lr=3e-4))
+    return [trainer(task.batch(0, Shard())).item() for _ in range(steps)]
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -152,9 +155,10 @@ def test_guidance_reaches_the_parts_of_the_cog_model_that_it_is_about():
     }
     task = replace(tiny("cog-model", pointing=False), guidance=Guidance(1, 1, 1, 0, 1)).task()
     task.prepare(CPU)
-    model, batch = task.build_model(), task.batch(0, Shard())
-    _, steps = model.traced(render(batch["objects"]), batch["question"].long())
-    found = model.guide.losses(steps, batch)
+    model = task.build_model()
+    batch = task.batch(0, Shard())
+    trace = model(render(batch["objects"]), batch["question"].long()).trace
+    found = task.objective(model).probes["guide"](trace, batch)
     assert found.keys() == parts.keys()
     for name, weight in parts.items():
         (slope,) = torch.autograd.grad(found[name], model.get_parameter(weight), retain_graph=True)
@@ -176,6 +180,80 @@ def test_shipped_checkpoints_answer_fresh_examples(name, data):
     assert run.config == PRESETS[f"samnet-{name}-cpu"]
     config = replace(run.config, data=replace(run.config.data, test_per_family=8, seed=99))
     assert scores(replace(run, task=config.task()), data)["accuracy"] > 95
+
+
+@pytest.mark.parametrize("name", ["samnet-canonical", "samnet-hard"])
+def test_shipped_weights_load_strictly_into_the_plain_model(name):
+    model = SAMNet(PRESETS[name].model).eval()
+    model.load_state_dict(load_file(find_run(name) / "weights.safetensors"))
+    batch = next(iter(DataLoader(tiny().task().dataset("test"), batch_size=23)))
+    assert model(**batch).loss < 0.2
+
+
+@pytest.mark.parametrize("name", ["samnet-canonical", "samnet-paper", "cog-model"])
+def test_a_model_trains_from_a_data_loader_with_the_tasks_loss(name):
+    task = tiny(name).task()
+    torch.manual_seed(0)
+    model = task.build_model().eval()
+    dataset = task.dataset("val")
+    batch = next(iter(DataLoader(dataset, batch_size=len(dataset))))
+    loss = model(**batch).loss
+    loss.backward()
+    assert all(weight.grad.any() for weight in model.parameters())
+    arrays = {key: torch.tensor(array) for key, array in dataset.arrays.items()}
+    total, count = task.loss(model, arrays)
+    torch.testing.assert_close(total / count, loss)
+
+
+@pytest.mark.parametrize("name", ["samnet-paper", "cog-model"])
+def test_padding_is_ignored_wherever_it_is_and_bad_inputs_are_named(name):
+    model = tiny(name).task().build_model().eval()
+    frames = render(torch.tensor([[[[0, 0, 500, 500]]]]))
+    input_ids = torch.tensor([word_ids("color of now circle ?")])
+    expected = model(frames, input_ids)
+    assert expected.loss is None
+    assert torch.equal(model(frames, input_ids[:, :5]).logits, expected.logits)
+    on_the_left = torch.cat([torch.tensor([[7, 7]]), input_ids[:, :5]], dim=1)
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1]])
+    assert torch.equal(model(frames, on_the_left, mask).logits, expected.logits)
+    for wrong in (frames / 255, frames.movedim(-1, 2), frames[0]):
+        with pytest.raises(InputError, match="Frames must be uint8"):
+            model(wrong, input_ids)
+    with pytest.raises(InputError, match="at most 24 words"):
+        model(frames, input_ids.repeat(1, 2))
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_only_a_tuned_run_takes_sparse_convolutions(tuned):
+    config = tiny()
+    task = replace(config, training=replace(config.training, tuned=tuned)).task()
+    trained = Trainer(task.build_model(), task, task.config.training).model
+    answering = task.build_model().eval()
+    task.predict(answering, "val", Shard())
+    for model in (trained, answering):
+        assert type(model.image.cells).__name__.startswith("Sparse") == tuned
+
+
+def test_probes_are_trained_kept_apart_resumed_and_handed_on(tmp_path):
+    config = tiny()
+    config = replace(config, training=replace(config.training, validate_every=1))
+    fit(config, tmp_path / "whole", progress=False)
+    paused = replace(config, training=replace(config.training, minutes=1e-9))
+    assert not fit(paused, tmp_path / "broken", progress=False)["finished"]
+    halfway = load_file(tmp_path / "broken/probes.safetensors")
+    fit(config, tmp_path / "broken", progress=False)
+    for name in ("weights.safetensors", "probes.safetensors"):
+        assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+    probes = load_file(tmp_path / "whole/probes.safetensors")
+    assert not any(torch.equal(probes[name], halfway[name]) for name in probes)
+    SAMNet(config.model).load_state_dict(load_file(tmp_path / "whole/weights.safetensors"))
+
+    barely = replace(config.training, lr=1e-12, seed=1, start_from=str(tmp_path / "whole"))
+    fit(replace(config, training=barely), tmp_path / "next", progress=False)
+    torch.testing.assert_close(load_file(tmp_path / "next/probes.safetensors"), probes)
+    (tmp_path / "whole/probes.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match="probes.safetensors is damaged"):
+        fit(replace(config, training=barely), tmp_path / "damaged", progress=False)
 
 
 def test_trace_figure_shows_the_chosen_moment():

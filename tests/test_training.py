@@ -144,8 +144,8 @@ def test_the_tuned_and_plain_paths_agree(own_data, precision, tolerance):
         task.batchers["train"].coarse = 8 if config.training.tuned else 1  # as on a GPU
         torch.manual_seed(0)
         model = override(config, {"k_frames": None, "k_objects": None}).task().build_model().eval()
-        step = Trainer(model, task, config.training)
-        losses.append(torch.stack([step(task.batch(n, Shard())) for n in range(6)]))
+        trainer = Trainer(model, task, config.training)
+        losses.append(torch.stack([trainer(task.batch(n, Shard())) for n in range(6)]))
     torch.testing.assert_close(*losses, rtol=tolerance, atol=0)
 
 

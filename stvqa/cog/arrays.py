@@ -43,7 +43,8 @@ def _padded(rows: NDArray[Any], counts: NDArray[Any]) -> NDArray[Any]:
 def object_array(scenes: Iterable[Scene]) -> NDArray[np.int16]:
     """Scenes as (E, T, N, 4); a frame's things keep their order."""
     values: list[int] = []
-    lengths, counts = [], []
+    lengths = []
+    counts = []
     for scene in scenes:
         lengths.append(len(scene))
         for things in scene:
@@ -53,10 +54,12 @@ def object_array(scenes: Iterable[Scene]) -> NDArray[np.int16]:
     frames = _padded(np.array(values, np.int16).reshape(-1, 4), np.array(counts, int))
     return _padded(frames, np.array(lengths, int))
 
-
+# %% ../../nbs/cog/arrays.ipynb #8a212de2
 def pack(examples: Iterable[CogExample]) -> Arrays:
     """The arrays of some examples, taken one at a time. `family` indexes `FAMILIES`."""
-    words, families, lengths = bytearray(), [], []
+    words = bytearray()
+    families = []
+    lengths = []
     labels: list[int] = []  # per frame: the answer's index, then its position
 
     def noted(example: CogExample) -> Scene:
@@ -97,7 +100,9 @@ def augment(arrays: Arrays, rng: np.random.Generator) -> Arrays:
     count = len(arrays["question"])
     colors = rng.random((count, len(COLORS))).argsort(1)
     shapes = rng.random((count, len(SHAPES))).argsort(1)
-    mirror, transpose = rng.random((count, 2)) < 0.5, rng.random((count, 1)) < 0.5
+    mirror = rng.random((count, 2)) < 0.5
+    transpose = rng.random((count, 1)) < 0.5
+    # In `SIDES`, bit 0 tells opposite sides apart, and bit 1 the two axes.
     sides = np.arange(len(SIDES)) ^ mirror.repeat(2, axis=1) ^ 2 * transpose
 
     def rename(values: NDArray[Any], *blocks: tuple[int, NDArray[Any]]) -> NDArray[Any]:
@@ -112,14 +117,17 @@ def augment(arrays: Arrays, rng: np.random.Generator) -> Arrays:
         flat = np.where(mirror[:, None] & (flat >= 0), 1000 - flat, flat)
         return np.where(transpose[:, None], flat[..., ::-1], flat).reshape(places.shape)
 
-    objects, result = arrays["objects"], dict(arrays)
-    kinds = rename(objects[..., :1], (0, colors)), rename(objects[..., 1:2], (0, shapes))
-    result["objects"] = np.concatenate([*kinds, move(objects[..., 2:])], axis=-1)
+    result = dict(arrays)
+    objects = arrays["objects"]
+    color = rename(objects[..., :1], (0, colors))
+    shape = rename(objects[..., 1:2], (0, shapes))
+    result["objects"] = np.concatenate([color, shape, move(objects[..., 2:])], axis=-1)
     orders = {SIDES[0]: sides, COLORS[0]: colors, SHAPES[0]: shapes}
     result["question"] = rename(arrays["question"], *((WORD_INDEX[w], orders[w]) for w in orders))
+    answer_blocks = (ANSWER_INDEX[COLORS[0]], colors), (ANSWER_INDEX[SHAPES[0]], shapes)
     for name, values in arrays.items():
         if name.endswith("answers"):
-            result[name] = rename(values, (2, colors), (2 + len(COLORS), shapes))
+            result[name] = rename(values, *answer_blocks)
         elif name == "points":
             result[name] = move(values)
     return result

@@ -73,12 +73,17 @@ def stamp_in_order(objects: NDArray[Any]) -> NDArray[np.uint8]:
     return canvas
 
 # %% ../../nbs/cog/render.ipynb #02e2121a
+_PLACES = 1024  # a power of two above any coordinate
+_RANKS = 32  # and one above any colour's rank
+
+
 def stamp_in_parallel(objects: Tensor) -> Tensor:
     """Objects (F, N, 4) to pixels (F * 112 * 112, 3), with no host sync."""
     rows, columns, ranks, palette = _tables_on(objects.device)
     color, shape, x, y = objects.flatten(0, 1).int().unbind(-1)
     number = torch.arange(len(color), device=objects.device)[:, None]
-    start, end = number // max(objects.shape[1], 1) * SIZE**2, len(objects) * SIZE**2
+    start = number // max(objects.shape[1], 1) * SIZE**2
+    end = len(objects) * SIZE**2
 
     row = rows[shape] + (y * SIZE // 1000)[:, None]
     column = columns[shape] + (x * SIZE // 1000)[:, None]
@@ -86,11 +91,11 @@ def stamp_in_parallel(objects: Tensor) -> Tensor:
     # Past the end, each object has a spare pixel for whatever is not drawn.
     pixel = torch.where(inside, start + (row * SIZE + column), end + number).flatten()
 
-    order = ((x * 1024 + y) * 32 + ranks[color])[:, None].expand_as(row).flatten()
+    order = ((x * _PLACES + y) * _RANKS + ranks[color])[:, None].expand_as(row).flatten()
     top = order.new_empty(end + len(color))
     top.scatter_reduce_(0, pixel, order, "amax", include_self=False)
     canvas = palette.new_zeros(len(top), 3)
-    canvas[pixel] = palette[top[pixel] & 31]
+    canvas[pixel] = palette[top[pixel] & (_RANKS - 1)]
     return canvas[:end]
 
 

@@ -6,6 +6,7 @@
 __all__ = ['Watched', 'watch', 'trace_figure']
 
 # %% ../../nbs/report/trace.ipynb #388c8cfb
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,13 +20,13 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ..cog.arrays import object_array
+from ..cog.encoders import GRID
 from ..cog.render import SIZE, render
 from ..cog.solver import Answer, CogExample
 from ..cog.vocabulary import ANSWERS, split_words, word_ids
 from ..errors import InputError
 from ..samnet.cell import GATES
 from ..samnet.controller import TIME_CLASSES
-from ..samnet.encoders import GRID
 from ..samnet.model import SAMNet, Trace
 from ..training.runs import open_run
 
@@ -55,8 +56,9 @@ def watch(example: CogExample, run: str | Path | nn.Module = "samnet-canonical")
         raise InputError("SAMNet cannot point. Choose a question that is answered with a word.")
     device = model.initial.device
     frames = render(torch.tensor(object_array([example.scene]), device=device))
+    input_ids = torch.tensor([word_ids(example.question)], device=device)
     with torch.no_grad():
-        logits, trace = model(frames, torch.tensor([word_ids(example.question)], device=device))
+        logits, _, trace = model(frames, input_ids)
     return Watched(
         frames[0].cpu().numpy(),
         split_words(example.question),
@@ -66,13 +68,18 @@ def watch(example: CogExample, run: str | Path | nn.Module = "samnet-canonical")
     )
 
 # %% ../../nbs/report/trace.ipynb #b662cf2c
-_BLUE, _ORANGE, _STRIP = "#0072b2", "#e69f00", 8  # frames shown at once
+_BLUE = "#0072b2"
+_ORANGE = "#e69f00"
+_STRIP = 8  # frames shown at once
+_LEVEL_WORDS = 12  # more are written at a slant
+_SLOT_TICKS = 8
 
 
 def _film(axes: list[Axes], watched: Watched, frame: int) -> None:
     first = max(0, min(frame - len(axes) // 2, len(watched.frames) - len(axes)))
     for t, ax in enumerate(axes, first):
-        answer, said = watched.answers[t], watched.predictions[t]
+        answer = watched.answers[t]
+        said = watched.predictions[t]
         verdict = "" if answer is None else " ✓" if said == answer else " ✗"
         ax.imshow(watched.frames[t])
         ax.set_title(f"{t}: {said}{verdict}", fontsize=9, color="black" if answer else "grey")
@@ -87,7 +94,8 @@ def _words(ax: Axes, watched: Watched, step: int) -> None:
     ax.imshow(watched.trace.words[:, :count].numpy(), cmap="Blues", vmin=0, vmax=1, aspect="auto")
     outline = Rectangle((-0.5, step - 0.5), count, 1, fill=False, edgecolor=_ORANGE, linewidth=2.5)
     ax.add_patch(outline).set_clip_on(False)
-    ax.set_xticks(range(count), watched.words, rotation=45 * (count > 12), parse_math=False)
+    rotation = 45 if count > _LEVEL_WORDS else 0
+    ax.set_xticks(range(count), watched.words, rotation=rotation, parse_math=False)
     ax.set(yticks=range(watched.steps), ylabel="step", title="Word attention")
 
 
@@ -95,22 +103,35 @@ def _attention(ax: Axes, pixels: NDArray[np.uint8], weights: torch.Tensor) -> No
     ax.imshow(pixels, extent=(0, SIZE, SIZE, 0))
     side = SIZE // GRID
     for cell, weight in enumerate(weights.tolist()):
-        corner, strength = (cell % GRID * side, cell // GRID * side), min(weight, 1) ** 0.5
+        corner = cell % GRID * side, cell // GRID * side
+        strength = min(weight, 1) ** 0.5
         ax.add_patch(Rectangle(corner, side, side, fill=False, ec="white", lw=2, alpha=strength))
     ax.set(xticks=[], yticks=[], title="Image attention", xlabel=f"total {weights.sum():.2f}")
 
 
+def _heads(ax: Axes, read: torch.Tensor, write: torch.Tensor) -> None:
+    slots = np.arange(len(read))
+    ax.bar(slots - 0.2, read.tolist(), 0.4, color=_BLUE, label="read")
+    ax.bar(slots + 0.2, write.tolist(), 0.4, color=_ORANGE, label="write")
+    ax.set(ylim=(0, 1.25), yticks=[0, 0.5, 1], xlabel="slot", title="Memory heads")
+    ax.set_xticks(slots[:: math.ceil(len(slots) / _SLOT_TICKS)])
+    ax.legend(ncols=2, fontsize=8, frameon=False, loc="upper center", columnspacing=1)
+
+# %% ../../nbs/report/trace.ipynb #33ab20b0
 def trace_figure(watched: Watched, frame: int = -1, step: int = -1) -> Figure:
     """The trace at one frame and reasoning step; negative numbers count from the end."""
-    trace, count = watched.trace, len(watched.frames)
+    trace = watched.trace
+    count = len(watched.frames)
     if not (-count <= frame < count and -watched.steps <= step < watched.steps):
         raise InputError(f"Choose a frame below {count} and a step below {watched.steps}.")
-    frame, step = frame % count, step % watched.steps
+    frame %= count
+    step %= watched.steps
     figure = pyplot.figure(figsize=(9, 6.4), layout="constrained")
     pyplot.close(figure)  # a notebook shows the returned figure, once
     rows = figure.add_gridspec(3, 1, height_ratios=[1, 0.9, 1.4])
     shown = min(count, _STRIP)
-    strip, panels = rows[0].subgridspec(1, shown), rows[2].subgridspec(1, 4)
+    strip = rows[0].subgridspec(1, shown)
+    panels = rows[2].subgridspec(1, 4)
     _film([figure.add_subplot(strip[at]) for at in range(shown)], watched, frame)
     _words(figure.add_subplot(rows[1]), watched, step)
     image, time, gates, memory = (figure.add_subplot(panels[at]) for at in range(4))
@@ -122,11 +143,6 @@ def trace_figure(watched: Watched, frame: int = -1, step: int = -1) -> Figure:
         ax.barh(names, values.tolist(), color=_BLUE)
         ax.set(xlim=(0, 1), title=title)
         ax.invert_yaxis()
-    slots = np.arange(trace.read.shape[-1])
-    memory.bar(slots - 0.2, trace.read[frame, step].tolist(), 0.4, color=_BLUE, label="read")
-    memory.bar(slots + 0.2, trace.head[frame, step].tolist(), 0.4, color=_ORANGE, label="write")
-    memory.set(ylim=(0, 1.25), yticks=[0, 0.5, 1], xlabel="slot", title="Memory heads")
-    memory.set_xticks(slots[:: -(-len(slots) // 8)])
-    memory.legend(ncols=2, fontsize=8, frameon=False, loc="upper center", columnspacing=1)
+    _heads(memory, trace.read[frame, step], trace.head[frame, step])
     figure.suptitle(f"Frame {frame}, step {step}")
     return figure

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..layers.affine import Affine
 from .config import SAMNetConfig
-from .encoders import Affine, QuestionEncoder
+from .encoders import QuestionEncoder
 
 # %% ../../nbs/samnet/controller.ipynb #57b8369b
 TIME_CLASSES = ("now", "latest", "last1", "none")
@@ -31,7 +32,7 @@ def attention_weight(width: int) -> nn.Parameter:
     """The vector w of an attention."""
     return nn.Parameter(nn.init.xavier_uniform_(torch.empty(1, width))[0])
 
-
+# %% ../../nbs/samnet/controller.ipynb #64f1d9d6
 class Controller(nn.Module):
     """Word indices (B, L) to a `ControlPlan`."""
 
@@ -42,21 +43,25 @@ class Controller(nn.Module):
         self.views = nn.ModuleList(
             Affine(2 * config.text_width, width) for _ in range(config.steps)
         )
-        self.mix, self.weight = Affine(2 * width, width), attention_weight(width)
-        self.classify = nn.Sequential(Affine(width, width), nn.ELU(), Affine(width, 4))
-        self.initial, self.dropout = nn.Parameter(torch.zeros(width)), nn.Dropout(config.dropout)
+        self.mix = Affine(2 * width, width)
+        self.weight = attention_weight(width)
+        self.classify = nn.Sequential(
+            Affine(width, width), nn.ELU(), Affine(width, len(TIME_CLASSES))
+        )
+        self.initial = nn.Parameter(torch.zeros(width))
+        self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, question: Tensor) -> ControlPlan:
-        words, whole = self.encoder(question)
+    def forward(self, input_ids: Tensor) -> ControlPlan:
+        words, question = self.encoder(input_ids)
         control = self.dropout(self.initial.expand(len(words), -1))
-        controls, attentions = [], []
+        controls = []
+        attentions = []
         for view in self.views:
-            query = self.weight * self.mix(torch.cat([control, view(whole)], dim=-1))
+            query = self.weight * self.mix(torch.cat([control, view(question)], dim=-1))
             attention = (query[:, None] @ words.mT).softmax(-1)
             control = (attention @ words)[:, 0]
             controls.append(control)
             attentions.append(attention)
         stacked = torch.stack(controls, dim=1)
-        return ControlPlan(
-            whole, stacked, self.classify(stacked).softmax(-1), torch.cat(attentions, dim=1)
-        )
+        time = self.classify(stacked).softmax(-1)
+        return ControlPlan(question, stacked, time, torch.cat(attentions, dim=1))

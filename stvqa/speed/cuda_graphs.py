@@ -12,35 +12,37 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 import torch
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..training.task import Batch
-
+_Inputs = dict[str, Tensor]
 Result = TypeVar("Result")
 
 # %% ../../nbs/speed/cuda_graphs.ipynb #7c55298e
 class CUDAGraphed(Generic[Result]):
     """`function`, replayed from one CUDA graph per batch shape."""
 
-    def __init__(self, function: Callable[[Batch], Result]) -> None:
+    def __init__(self, function: Callable[[_Inputs], Result]) -> None:
         self.function = function
         self.stream = torch.cuda.Stream()
         self.pool = torch.cuda.graph_pool_handle()  # graphs never overlap, so they share memory
-        self.graphs: dict[object, tuple[torch.cuda.CUDAGraph, Batch, Result] | None] = {}
+        self.graphs: dict[object, tuple[torch.cuda.CUDAGraph, _Inputs, Result] | None] = {}
 
-    def __call__(self, batch: Batch) -> Result:
+    def __call__(self, batch: _Inputs) -> Result:
         shape = tuple((name, value.shape, value.dtype) for name, value in batch.items())
         if shape not in self.graphs:
             self.graphs[shape] = None
             return self._warm_up(batch)
-        graph, inputs, result = self.graphs[shape] = self.graphs[shape] or self._record(batch)
+        recording = self.graphs[shape] or self._record(batch)
+        self.graphs[shape] = recording
+        graph, inputs, result = recording
         for name, value in batch.items():
             inputs[name].copy_(value)
         graph.replay()
         kept: Result = tree_map_only(torch.Tensor, torch.clone, result)
         return kept
 
-    def _warm_up(self, batch: Batch) -> Result:
+    def _warm_up(self, batch: _Inputs) -> Result:
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*capturable=True")  # the capture comes next time
@@ -48,8 +50,9 @@ class CUDAGraphed(Generic[Result]):
         torch.cuda.current_stream().wait_stream(self.stream)
         return result
 
-    def _record(self, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Batch, Result]:
-        graph, inputs = torch.cuda.CUDAGraph(), {name: x.clone() for name, x in batch.items()}
+    def _record(self, batch: _Inputs) -> tuple[torch.cuda.CUDAGraph, _Inputs, Result]:
+        graph = torch.cuda.CUDAGraph()
+        inputs = {name: x.clone() for name, x in batch.items()}
         gc.collect()  # freeing an earlier run's graphs in mid-recording would spoil this one
         # "thread_local" lets the thread that prepares the next batch go on meanwhile.
         with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):

@@ -26,7 +26,7 @@ from ..data.tables import read_json
 from ..devices import autocast, pick_device
 from ..errors import InputError, note
 from ..storage import exclusive, write_json, writing
-from .progress import Recorder
+from .progress import Recorder, load_probes
 from stvqa.training.runs import (
     check_folder,
     check_recoverable,
@@ -109,6 +109,8 @@ def fit(
                     task.save(folder / "assets")
 
         trainer = Trainer(model.to(workers.device), task, training, workers.accelerator)
+        if training.start_from and not started:
+            load_probes(trainer.probes, find_run(training.start_from))
         recorder = stack.enter_context(closing(Recorder(folder, trainer, workers.is_main_process)))
         steps, every = training.plan(size)
         task.batch(0, workers.shard)  # the first may encode frozen text, here on every core
@@ -216,7 +218,7 @@ def _read_losses(unread: dict[int, dict[str, Any]], recorder: Recorder) -> float
     rows = {number: row | {"loss": row["loss"].item()} for number, row in unread.items()}
     unread.clear()
     bad = [number for number, row in rows.items() if not math.isfinite(row["loss"])]
-    if bad or not nn.utils.get_total_norm(list(recorder.trainer.model.parameters())).isfinite():
+    if bad or not nn.utils.get_total_norm(list(recorder.trainer.objective.parameters())).isfinite():
         raise Diverged(
             f"The loss or the weights stopped being finite by step {min(bad, default=max(rows))}. "
             f"{recorder.folder} keeps the last good weights that were saved. "

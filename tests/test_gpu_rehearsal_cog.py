@@ -1,0 +1,164 @@
+"""COG's models on the paths that only a GPU takes, under the stand-ins of `rehearsal`."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from rehearsal import NoTransfers, graphs_on_the_cpu, like_on_cuda, move_to_cuda
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+
+from stvqa.cog import render
+from stvqa.speed.cuda_graphs import CUDAGraphed
+from stvqa.training.presets import preset
+from stvqa.training.progress import Recorder
+from stvqa.training.runs import load_weights
+from stvqa.training.task import Shard
+from stvqa.training.trainer import Trainer, make_optimisers
+
+COG = {"per_family": 1, "val_per_family": 1, "batch": 2, "model.width": 16, "model.steps": 2}
+GUIDED = {f"guidance.{name}": 1 for name in ("words", "cells", "objects", "values")}
+MODELS = {
+    "samnet-canonical": ("samnet-canonical", COG),
+    "samnet-released": ("samnet-released", COG),
+    "cog-model": ("cog-model", COG | {"controller": 16}),
+    "cog-model, guided": ("cog-model", COG | GUIDED | {"controller": 16, "pointing": False}),
+}
+
+
+def prepared(model, **changes):
+    name, settings = MODELS[model]
+    task = preset(name, settings | changes | {"device": "cpu"}).task()
+    task.prepare(torch.device("cpu"))
+    return task
+
+
+def built(task):
+    torch.manual_seed(0)
+    return task.build_model().train()
+
+
+def untuned(task):
+    """A trainer without the shortcuts that only a CPU takes."""
+    return Trainer(built(task), task, replace(task.config.training, tuned=False))
+
+
+def train(trainer, numbers):
+    """The losses of some steps, each with its own noise and learning rate."""
+    losses = []
+    for number in numbers:
+        batch = trainer.task.batch(number % 3, Shard())
+        torch.manual_seed(number)
+        losses.append(trainer(batch, 1 / (1 + number)))
+    return torch.stack(losses)
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="PyTorch was built without CUDA")
+@pytest.mark.parametrize("model", MODELS)
+def test_a_loss_stays_on_the_gpu(model, monkeypatch):
+    monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)
+    monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda: True)
+    monkeypatch.setattr("torch.nn.RNNBase.flatten_parameters", lambda self: None)
+    monkeypatch.setattr(  # the fused cell takes only real tensors
+        "torch.nn.GRUCell.forward", lambda cell, x, state: x @ cell.weight_ih[: state.shape[1]].T
+    )
+    task = prepared(model)
+    objective = task.objective(built(task))
+    batch = task.batch(0, Shard())
+    constants = [torch.from_numpy(table) for table in render._tables()]
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.backends.cudnn.flags(enabled=False):
+        move_to_cuda(objective)
+        tables = [like_on_cuda(table) for table in constants]
+        monkeypatch.setattr(render, "_tables_on", lambda device: tables)
+        batch = {name: like_on_cuda(x) for name, x in batch.items()}
+        with torch.autocast("cuda", torch.bfloat16), NoTransfers():
+            total, count = objective(batch)
+    assert total.is_cuda and count.is_cuda and total.requires_grad
+    assert total.dtype == torch.float32
+
+
+@pytest.fixture
+def replaying(monkeypatch):
+    """Makes a `Trainer` as it is on a GPU."""
+    graphs_on_the_cpu(monkeypatch)
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # its workspaces cannot be copied
+    monkeypatch.setattr(
+        "stvqa.training.cog.render",
+        lambda x: render.stamp_in_parallel(x.flatten(0, 1)).view(*x.shape[:2], 112, 112, 3),
+    )
+
+    def make(task, recorded):
+        trainer = untuned(task)
+        trainer.replay = True
+        trainer.optimisers = make_optimisers(
+            trainer.model, task, task.config.training, replay=True, probes=trainer.probes
+        )
+        trainer.replayed = CUDAGraphed(trainer._update) if recorded else None
+        return trainer
+
+    return make
+
+
+@pytest.mark.parametrize("model", ["samnet-canonical", "samnet-released", "cog-model"])
+def test_replayed_steps_equal_plain_ones(replaying, model):
+    task = prepared(model, precision="fp32")
+    plain = replaying(task, False)
+    replayed = replaying(task, True)
+    torch.testing.assert_close(train(replayed, range(7)), train(plain, range(7)))
+    torch.testing.assert_close(replayed.objective.state_dict(), plain.objective.state_dict())
+    assert all(replayed.replayed.graphs.values())
+
+
+def test_a_replayed_run_resumes_exactly(replaying, tmp_path):
+    task = prepared("samnet-canonical")
+    whole = replaying(task, True)
+    resumed = replaying(task, True)
+    train(whole, range(4))
+    Recorder(tmp_path, whole).save_state()
+    Recorder(tmp_path, resumed)
+    assert torch.equal(train(resumed, range(4, 9)), train(whole, range(4, 9)))
+
+
+def test_an_earlier_run_is_not_collected_during_a_recording(replaying):
+    task = prepared("samnet-canonical")
+    seen = []
+    gc.disable()
+    try:
+        earlier = weakref.ref(replaying(task, True))  # a trainer and its graphs form a cycle
+        replayed = CUDAGraphed(lambda batch: seen.append(earlier()))
+        replayed({})
+        seen.clear()
+        replayed({})
+    finally:
+        gc.enable()
+    assert seen == [None]
+
+
+@pytest.mark.parametrize("model", ["samnet-canonical", "cog-model"])
+def test_weights_are_saved_as_cudnn_lays_them_out(model, tmp_path):
+    task = prepared(model)
+    network = built(task)
+    again = task.build_model()
+    for lstm in (module for module in network.modules() if isinstance(module, torch.nn.LSTM)):
+        one_buffer = torch.nn.utils.parameters_to_vector(lstm.parameters())
+        torch.nn.utils.vector_to_parameters(one_buffer, lstm.parameters())
+    Recorder(tmp_path, Trainer(network, task, task.config.training)).save_best()
+    load_weights(again, tmp_path, task)
+    torch.testing.assert_close(again.state_dict(), network.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["samnet-canonical", "samnet-released"])
+def test_a_tuned_model_compiles_one_graph_and_keeps_its_losses(model, monkeypatch):
+    task = prepared(model, precision="fp32")
+    counter = CompileCounterWithBackend("eager")
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda *a, **k: compile(*a, **k, backend=counter))
+    torch.compiler.reset()
+    plain = untuned(task)
+    tuned = untuned(task)
+    task.tune(tuned.model, torch.device("cuda"))
+    torch.testing.assert_close(train(tuned, [0, 3]), train(plain, [0, 3]))
+    assert counter.frame_count == 1
+    assert tuned.model.state_dict().keys() == plain.model.state_dict().keys()
