@@ -112,5 +112,17 @@ def test_settings_apply_in_sub_folders_and_slips_are_named(tmp_path, monkeypatch
         load_settings()
 
 
+@pytest.mark.parametrize(
+    "name", ["train", "evaluate", "compare", "ask", "predict", "explore", "export", "reproduce"]
+)
+def test_plug_ins_are_imported_before_a_command_runs(name, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / f"loud_{name}.py").write_text("print('hello'); open('imported', 'w').close()")
+    status, output, error = command(name, "--import", f"loud_{name}", "--import", "gone.py")
+    assert (status, output) == (1, "") and "no file gone.py" in error
+    assert (tmp_path / "imported").exists()
+
+
 def test_version(command):
     assert command("--version")[:2] == (0, f"stvqa {stvqa.__version__}\n")

@@ -143,6 +143,26 @@ def test_runs_are_shared_and_one_failure_loses_no_other(tmp_path, monkeypatch):
     assert compare(study.outcomes(variants), "full") == rows
 
 
+def test_a_log_gets_plain_lines_that_name_each_run_of_a_notebook(tmp_path):
+    (tmp_path / "mine.py").write_text("import builtins\nbuiltins.VARIANT = 'five frames'")
+    code = """
+from stvqa.reproduce.study import Study
+study = Study("toy", out="out", seeds=2)
+study.scale, study.config = "laptop", lambda *_, config=study.config(): config
+study.runs({VARIANT: {}})
+"""
+    kernel = {"kernelspec": {"name": "python3", "display_name": "python3", "language": "python"}}
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel)
+    nbformat.write(notebook, tmp_path / "toy.ipynb")
+    script = "from stvqa.reproduce.runner import Path, run_notebook\n"
+    script += "run_notebook(Path('toy.ipynb'), Path('done.ipynb'), {}, True, ['mine.py'])"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    logs = b"".join(file.read_bytes() for file in tmp_path.glob("out/runs/*/train.log"))
+    for line in (b"(five frames, seed 0: run 1 of 2): step", b"seed 1: run 2 of 2): step"):
+        assert done.stderr.count(line) == 1 and line in logs, done.stderr
+    assert b"\r" not in done.stderr.replace(b"\r\n", b"")
+
+
 def test_workers_share_out_the_runs(tmp_path, monkeypatch):
     configs = [Study("any").config("nextqa", {"training.seed": seed}) for seed in range(3)]
     monkeypatch.setattr(jobs, "fit", None)  # so only a worker can have trained them

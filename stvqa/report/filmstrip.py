@@ -28,7 +28,8 @@ from stvqa.report.frames import (
 # %% ../../nbs/report/filmstrip.ipynb #19ca1a06
 def picture(image: Image.Image, size: int, style: str = "") -> str:
     """An `<img>` that embeds `image`, at most `size` pixels a side."""
-    image, buffer = image.copy(), io.BytesIO()
+    image = image.copy()
+    buffer = io.BytesIO()
     image.thumbnail((size, size))
     image.save(buffer, "WEBP", quality=80, lossless=image.getcolors(64) is not None)
     data = base64.b64encode(buffer.getvalue()).decode()
@@ -45,7 +46,7 @@ def row_html(cells: Sequence[str], gap: int = 8) -> str:
 def bars_html(values: Mapping[str, float], marked: str | None = None) -> str:
     """Labelled bars for values between 0 and 1; the label `marked` gets a tick."""
     cells = [
-        f"<span>{escape(label)}{' ✓' * (label == marked)}</span><span>"
+        f"<span>{escape(label)}{' ✓' if label == marked else ''}</span><span>"
         f'<i style="display:inline-block;height:10px;width:{90 * value:.0f}px;background:{BAR}">'
         f"</i> {value:.0%}</span>"
         for label, value in values.items()

@@ -13,7 +13,9 @@ from typing import NamedTuple
 from PIL import Image
 
 # %% ../../nbs/report/frames.ipynb #50f9aa37
-KEPT, STRONGEST, BAR = "#56b4e9", "#e69f00", "#0072b2"  # from the Okabe-Ito palette
+KEPT = "#56b4e9"
+STRONGEST = "#e69f00"
+BAR = "#0072b2"  # from the Okabe-Ito palette
 
 
 class Box(NamedTuple):
@@ -82,7 +84,8 @@ MOST_BOXES = 2  # in a frame
 
 
 def _repeats(box: Box, other: Box) -> bool:
-    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = box.corners, other.corners
+    ax1, ay1, ax2, ay2 = box.corners
+    bx1, by1, bx2, by2 = other.corners
     shared = max(0, min(ax2, bx2) - max(ax1, bx1)) * max(0, min(ay2, by2) - max(ay1, by1))
     smaller = min((ax2 - ax1) * (ay2 - ay1), (bx2 - bx1) * (by2 - by1))
     return shared > smaller / 2 or box.label == other.label != ""
@@ -105,7 +108,8 @@ def legend(frames: Sequence[Frame]) -> str:
         parts = ["This model selects no frames."]
     elif made_a_choice(frames):
         parts = [f"{kept} of {len(frames)} frames kept."]
-        if (counting := len(best_frames(frames))) < kept:
+        counting = len(best_frames(frames))
+        if counting < kept:
             parts.append(f"Nearly all the weight is on {counting}.")
     else:
         parts = [f"All {len(frames)} frames score alike, so none stands out."]

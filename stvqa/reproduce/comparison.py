@@ -6,13 +6,13 @@
 __all__ = ['t_test', 'summary', 'compare', 'mean_scores', 'counting_outcome']
 
 # %% ../../nbs/reproduce/comparison.ipynb #d08dd427
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import stats
 
 from ..cog.detector import CogLong
 from ..cog.long import most_frequent
@@ -25,10 +25,9 @@ def t_test(differences: ArrayLike) -> float | None:
     gaps = np.asarray(differences, np.float64)
     if len(gaps) < 2:
         return None
-    theta = math.atan2(abs(gaps.mean()), gaps.std())
-    beyond, whole = (np.linspace(start, math.pi / 2, 2001) for start in (theta, 0))
-    areas = [np.trapezoid(np.cos(angles) ** (len(gaps) - 2), angles) for angles in (beyond, whole)]
-    return float(areas[0] / areas[1])
+    if np.allclose(gaps, gaps[0]):
+        return 1.0 if np.isclose(gaps[0], 0) else 0.0
+    return float(stats.ttest_1samp(gaps, 0).pvalue)
 
 # %% ../../nbs/reproduce/comparison.ipynb #551a4195
 def summary(seeds: Sequence[Outcome]) -> dict[str, Any]:
@@ -43,12 +42,11 @@ def compare(
     variants: Mapping[str, Sequence[Outcome]], reference: str, name: str = "variant"
 ) -> list[dict[str, Any]]:
     """A row for each variant, tested against `reference` on the same questions."""
-    base, rows = np.array([each.right for each in variants[reference]], np.float64), []
+    base = np.array([each.right for each in variants[reference]], np.float64)
+    rows = []
     for label, seeds in variants.items():
-        row, right = (
-            {name: label, **summary(seeds)},
-            np.array([each.right for each in seeds], np.float64),
-        )
+        row = {name: label, **summary(seeds)}
+        right = np.array([each.right for each in seeds], np.float64)  # (seeds, marks)
         if label != reference:
             test = paired_test(right.mean(0), base.mean(0), seeds[0].videos)
             by_seed = t_test(right.mean(1) - base.mean(1)) if len(right) == len(base) else None

@@ -35,14 +35,17 @@ class OutputDirs:
     @classmethod
     def of(cls, scale: str, out: object = "", unusual: Mapping[str, Any] | None = None) -> Self:
         """`unusual` holds the parameters that differ from the standard ones."""
-        if (scale := scale.lower()) not in SCALES:
+        scale = scale.lower()
+        if scale not in SCALES:
             raise InputError(f"The scale is {scale!r}; choose from {', '.join(SCALES)}.")
         settings = load_settings()
-        root = (
-            Path(str(out)).expanduser().resolve() if out else settings.runs.resolve() / "reproduce"
-        )
-        own = root if out else root / (f"{scale}-{digest(unusual)}" if unusual else scale)
-        kept = own / "results", own / "figures"
-        if not (out or unusual or scale == "smoke"):
-            kept = settings.data / "results" / scale, settings.figures / scale
-        return cls(scale, root / "runs", own / "notebooks", *kept)
+        if out:
+            root = Path(str(out)).expanduser().resolve()
+            own = root
+        else:
+            root = settings.runs.resolve() / "reproduce"
+            own = root / (f"{scale}-{digest(unusual)}" if unusual else scale)
+        is_standard = not (out or unusual or scale == "smoke")
+        results = settings.data / "results" / scale if is_standard else own / "results"
+        figures = settings.figures / scale if is_standard else own / "figures"
+        return cls(scale, root / "runs", own / "notebooks", results, figures)

@@ -33,29 +33,24 @@ class Rescored(NamedTuple):
     def row(self, types: Sequence[str]) -> dict[str, Any]:
         """A table's row, with the accuracy of those of `types` that the data set has."""
         low, high = self.scores["interval"]
-        about = {
+        return {
             "predictions": self.name,
             "data set": NAMES[self.dataset],
             "questions": self.scores["count"],
+            "rescored": self.scores["accuracy"],
+            "low": low,
+            "high": high,
+            **{kind: self.scores["by_type"].get(kind) for kind in types},
+            "answers from": "annotations" if self.checked else "the file",
         }
-        scores = {"rescored": self.scores["accuracy"], "low": low, "high": high}
-        by_type = {kind: self.scores["by_type"].get(kind) for kind in types}
-        return (
-            about
-            | scores
-            | by_type
-            | {"answers from": "annotations" if self.checked else "the file"}
-        )
 
 # %% ../../nbs/reproduce/rescoring.ipynb #8a0cf4c6
 def rescore(predictions: str, data: Path, datasets: Sequence[str]) -> list[Rescored]:
     """The files of `datasets` among `predictions`: a file, a folder, or a pattern with `*`."""
     path = Path(predictions).expanduser()
-    files = (
-        [path]
-        if path.is_file()
-        else sorted(path.glob("*.json")) or map(Path, sorted(glob.glob(str(path))))
-    )
+    files = [path] if path.is_file() else sorted(path.glob("*.json"))
+    if not files:
+        files = [Path(match) for match in sorted(glob.glob(str(path)))]
     found = [
         (file, name)
         for file in files
@@ -71,17 +66,13 @@ def rescore(predictions: str, data: Path, datasets: Sequence[str]) -> list[Resco
 
 
 def _rescore(file: Path, dataset: str, data: Path) -> Rescored:
-    split = (
-        "val"
-        if {"val", "valid", "validation"} & {*re.split(r"[\W_]", file.stem.lower())}
-        else "test"
-    )
+    words = set(re.split(r"[\W_]", file.stem.lower()))
+    split = "val" if words & {"val", "valid", "validation"} else "test"
     try:
         annotations = find_annotations(data / dataset, dataset, split)
     except InputError:
         annotations = None
     examples, chosen = load_predictions(file, dataset, annotations)
     scores = score_examples(examples, chosen, dataset)
-    return Rescored(
-        file.stem, dataset, bool(annotations), scores, *marked(examples, chosen, dataset)
-    )
+    videos, right = marked(examples, chosen, dataset)
+    return Rescored(file.stem, dataset, bool(annotations), scores, videos, right)

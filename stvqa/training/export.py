@@ -47,10 +47,11 @@ def _shortened(value: Any, key: str = "", any_key: bool = True) -> Any:
 
 def _settings_without_paths(settings: dict[str, Any]) -> dict[str, Any]:
     data = settings["data"]
-    if data.get("dataset") == "custom":
-        data = {"dataset": "custom"}
-    paths = dict(paths_in(settings))
-    data = {key: value for key, value in data.items() if f"data.{key}" not in paths}
+    if "class" not in data:  # a plug-in's settings may have no defaults
+        paths = dict(paths_in(settings))
+        data = {key: value for key, value in data.items() if f"data.{key}" not in paths}
+        if data.get("dataset") == "custom":
+            data = {"dataset": "custom"}
     training = dict(settings["training"])
     if training["start_from"]:
         training["start_from"] = Path(training["start_from"]).name
