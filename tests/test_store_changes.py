@@ -370,7 +370,10 @@ def test_the_first_interrupt_ends_a_stuck_decoder(add, encoders):
 import time
 from stvqa.data import extraction
 extraction.sample_frames = lambda *_: (print("stuck", flush=True), time.sleep(600))
-extraction.extract("a.mp4", "f.h5", 2, 0, {encoders[0]!r})
+try:
+    extraction.extract("a.mp4", "f.h5", 2, 0, {encoders[0]!r})
+except KeyboardInterrupt:
+    raise SystemExit(130)  # Python's own status depends on what torch imports while it exits
 """
     with subprocess.Popen(
         [sys.executable, "-c", script],
@@ -381,7 +384,7 @@ extraction.extract("a.mp4", "f.h5", 2, 0, {encoders[0]!r})
         try:
             assert child.stdout.readline().startswith(b"stuck")
             child.send_signal(signal.SIGINT)
-            assert child.wait(30) == -signal.SIGINT
+            assert child.wait(30) == 130
         finally:
             child.kill()
 

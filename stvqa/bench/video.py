@@ -147,7 +147,7 @@ def _compare(
     yield plain
     yield row | {"speedup": plain["ms"] / row["ms"], "cosine": cosine}
 
-
+# %% ../../nbs/bench/video.ipynb #c30c1f03
 def _extraction(clip: Path, large: bool) -> Iterator[Row]:
     folder = clip.parent
     if large:

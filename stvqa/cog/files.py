@@ -65,9 +65,9 @@ def to_line(example: CogExample) -> str:
         "objects": objects,
         "question": example.question,
     }
-    return to_json(row).decode().replace('":', '": ')  # the official files space their keys so
+    return to_json(row).replace(b'":', b'": ').decode()  # the official files space their keys so
 
-
+# %% ../../nbs/cog/files.ipynb #200f8397
 def _position(pair: Any) -> tuple[int, int]:
     x, y = pair
     if not (0 <= x <= 1 and 0 <= y <= 1):
@@ -136,7 +136,7 @@ def find_files(path: str | Path, split: str | None = None) -> list[Path]:
             raise InputError(f"{copy} differs from {copies[copy].name} beside it. Keep one.")
     return [file for file in files if file not in copies]
 
-
+# %% ../../nbs/cog/files.ipynb #63550eab
 @contextmanager
 def _opened(file: Path) -> Iterator[IO[str]]:
     opener = gzip.open if file.suffix.lower() == ".gz" else open

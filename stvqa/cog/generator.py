@@ -102,9 +102,10 @@ class _Stage(Solver):
         left, right, top, bottom = region
         width = right - left
         height = bottom - top
+        random = self.random
         for _ in range(_DRAWS):
-            x = int(left + width * (_INSET + _INSIDE * self.random()) + 0.5)
-            y = int(top + height * (_INSET + _INSIDE * self.random()) + 0.5)
+            x = int(left + width * (_INSET + _INSIDE * random()) + 0.5)
+            y = int(top + height * (_INSET + _INSIDE * random()) + 0.5)
             for it in avoid:
                 across = it.x - x
                 down = it.y - y

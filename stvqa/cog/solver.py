@@ -38,7 +38,7 @@ class CogExample:
     answers: list[Answer]
     memory: int
 
-# %% ../../nbs/cog/solver.ipynb #27b8ce2a
+# %% ../../nbs/cog/solver.ipynb #8ea64f21
 MARGIN = 50  # nothing this near to an edge counts as beside anything
 
 
@@ -54,7 +54,7 @@ def beside(side: str, x: int, y: int) -> Region:
         return low, high, low, y
     return low, high, y, high
 
-
+# %% ../../nbs/cog/solver.ipynb #27b8ce2a
 Description = tuple[str | None, str | None, Region | None]  # colour, shape, region; None is any
 
 

@@ -32,7 +32,7 @@ def kept_steps(axes: Sequence[int], count: int, bursts: bool = False) -> NDArray
         return (clips[:, None] * axes[1] + np.arange(axes[1])).ravel()
     return (2 * np.arange(count) + 1) * math.prod(axes) // (2 * count)
 
-# %% ../../nbs/data/features.ipynb #0ca67724
+# %% ../../nbs/data/features.ipynb #e0588dbc
 def _check_alike(file: FeatureFile, first: FeatureFile, kind: str) -> None:
     if kind not in file.shapes:
         held = "objects" if kind == "frames" else "frames (it has no `bbox`)"
@@ -45,7 +45,7 @@ def _check_alike(file: FeatureFile, first: FeatureFile, kind: str) -> None:
             f"{first.shapes[kind]} {first.encoders}. Use files made alike."
         )
 
-
+# %% ../../nbs/data/features.ipynb #0ca67724
 class _Joined:
     """The files that hold `kind`, "frames" or "objects", by video."""
 

@@ -86,7 +86,7 @@ def _told_apart(ids: dict[Path, str]) -> dict[str, Path]:
         raise InputError(f"Several files would be called {twice}. Give the folder above them all.")
     return {name: file for file, name in sorted(ids.items(), key=lambda item: item[1])}
 
-
+# %% ../../nbs/data/names.ipynb #f45dd973
 def read_names(path: Path) -> dict[str, str]:
     """File stem -> id, from lines such as MSVD's `-4wsuPCjDBc_5_15 vid1`, which gives the id 1."""
     pairs = []

@@ -112,7 +112,7 @@ def _csv(path: Path, header: Header) -> Table:
             raise InputError(f"{path}, {place}: {_UNCLOSED}")
     return _from_grid(path, names, rows, places)
 
-
+# %% ../../nbs/data/table_files.ipynb #12d11c9a
 def _cells(line: str, separator: str) -> list[str]:
     return next(csv.reader([line[:_LONGEST_LINE]], delimiter=separator, skipinitialspace=True))
 

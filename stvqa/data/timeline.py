@@ -117,7 +117,7 @@ def _fields(packet: "av.Packet[av.VideoStream]") -> tuple[int, ...]:
 def _may_jump(stream: av.VideoStream) -> bool:
     return av.format.Flags.ts_discont in av.format.Flags(stream.container.format.flags)
 
-
+# %% ../../nbs/data/timeline.ipynb #07f86632
 def _timeline(table: NDArray[np.int64], stream: av.VideoStream, path: Path) -> Timeline:
     pts, dts, lengths, is_key, hidden, corrupt = table.T
     if not len(pts) or corrupt[-1] or hidden.all():

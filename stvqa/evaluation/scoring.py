@@ -110,7 +110,7 @@ def _vocabulary(
         raise _disagreement(mixed)
     return {index: next(iter(words)) for index, words in keys.items()}
 
-
+# %% ../../nbs/evaluation/scoring.ipynb #2bdfc9ea
 def _checked(
     examples: Sequence[Example], records: Mapping[str, Record], dataset: str
 ) -> Iterator[tuple[Example, int | str]]:
