@@ -80,7 +80,8 @@ def test_only_the_paper_reads_what_the_same_frame_wrote(inputs, writes, empty):
 @given(seeds, st.integers(1, 9))
 def test_memory_update_equals_the_papers_equations(seed, n):
     torch.manual_seed(seed)
-    M, vo = torch.randn(n, 5).double(), torch.randn(5).double()
+    M = torch.randn(n, 5).double()
+    vo = torch.randn(5).double()
     rh, wh = torch.randn(2, n).double().softmax(-1)
     h_r, h_a, _ = torch.randn(3).double().softmax(-1)
     w = h_r * rh + h_a * wh
@@ -95,8 +96,10 @@ def test_memory_update_equals_the_papers_equations(seed, n):
 def test_fast_cell_equals_the_plain_one(seed):
     torch.manual_seed(seed)
     cell = Cell(replace(RELEASED, width=16)).double()
-    (c, so), tau = torch.randn(2, 16).double(), torch.randn(4).double().softmax(-1)
-    cells, slots = torch.randn(49, 16).double(), torch.randn(8, 16).double()
+    c, so = torch.randn(2, 16).double()
+    tau = torch.randn(4).double().softmax(-1)
+    cells = torch.randn(49, 16).double()
+    slots = torch.randn(8, 16).double()
 
     def retrieve(unit, items):
         bias = torch.randn(16).double()  # a key's bias cannot matter
@@ -104,7 +107,8 @@ def test_fast_cell_equals_the_plain_one(seed):
         a = torch.stack([unit.weight @ (c * (key + bias)) for key in keys]).softmax(0)
         return a @ items, a
 
-    (vo, va), (mo, rh) = retrieve(cell.look, cells), retrieve(cell.recall, slots)
+    vo, va = retrieve(cell.look, cells)
+    mo, rh = retrieve(cell.recall, slots)
     gates = cell.reason.network(torch.cat([tau, (va @ va)[None], (rh @ rh)[None]])).sigmoid()
     summary = cell.summarise.update(torch.cat([gates[0] * vo + gates[1] * mo, so]))
     fast = cell(c[None], tau[None], so[None], cells[None], slots[None])
@@ -176,6 +180,7 @@ def test_every_program_fits_and_ends_in_the_answer():
     examples = list(generate(VARIANTS["hard"], 5, families=CLASSIFICATION))
     assert max(len(program(parse(example.question))) for example in examples) == STEPS
     single = [example for example in examples if not example.family.startswith("And")]
-    answers, last = pack(single)["answers"], targets(single)["step_answers"][..., -1]
+    answers = pack(single)["answers"]
+    last = targets(single)["step_answers"][..., -1]
     assert (last[answers >= 0] == answers[answers >= 0]).all()
     assert (last[answers < 0] == 55).all()

@@ -83,7 +83,8 @@ def test_batches_cover_each_epoch_once_and_split_into_shards():
     assert sorted(seen[:size]) == sorted(seen[size : 2 * size]) == sorted(task.pool["family"])
     task = tiny().task()
     task.prepare(CPU)
-    whole, part = task.batch(5, Shard()), task.batch(5, Shard(1, 2))
+    whole = task.batch(5, Shard())
+    part = task.batch(5, Shard(1, 2))
     assert all(torch.equal(whole[name][1::2], part[name]) for name in whole)
 
 
@@ -134,7 +135,8 @@ def test_cog_model_is_scored_on_all_families(tmp_path):
 
 
 def test_cog_model_ignores_padding_and_points_row_by_row():
-    memory, question = SemanticMemory(CogModelConfig()), torch.tensor([word_ids("point now a")])
+    memory = SemanticMemory(CogModelConfig())
+    question = torch.tensor([word_ids("point now a")])
     torch.testing.assert_close(memory(question)[0][:, :3], memory(question[:, :3])[0])
     torch.testing.assert_close(pointed(100 * torch.eye(49)[13]), torch.tensor([1, 1 / 6]))
 

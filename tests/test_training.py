@@ -50,7 +50,9 @@ def any_validation_chooses(monkeypatch):
 @pytest.mark.parametrize("optimiser", ["adamw", "muon"])
 def test_a_resumed_run_ends_bit_identical(own_data, tmp_path, optimiser):
     own_data |= {"plateau": 0.5, "epochs": 6, "optimiser": optimiser}
-    whole, broken, pauses = tmp_path / "whole", tmp_path / "broken", 0
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
+    pauses = 0
     train("custom", whole, own_data)
     while not train("custom", broken, own_data | {"minutes": 1e-9})["finished"]:
         pauses += 1
@@ -103,7 +105,8 @@ def test_a_terminal_gets_a_bar(own_data, tmp_path, capsys, monkeypatch):
 
 
 def test_loading_counts_toward_the_time_limit(own_data, tmp_path, monkeypatch):
-    clock, prepare = SimpleNamespace(monotonic=lambda: 0), VideoQATask.prepare
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    prepare = VideoQATask.prepare
 
     def for_an_hour(task, device):
         clock.monotonic = lambda: 3600
@@ -237,7 +240,8 @@ def test_a_bad_test_split_is_named_and_does_not_stop_training(
 def test_features_of_another_encoder_are_refused(own_data, tmp_path):
     train("custom", tmp_path / "run", own_data)
     arrays = np.ones((6, 8, 12)), np.ones((6, 8, 3, 10)), np.ones((6, 8, 3, 4))
-    ids, other = [f"v{n}" for n in range(6)], tmp_path / "other.h5"
+    ids = [f"v{n}" for n in range(6)]
+    other = tmp_path / "other.h5"
     write_features(other, ids, from_arrays(*arrays), frame_encoder="siglip")
     with pytest.raises(InputError, match="frame_encoder is 'siglip'"):
         evaluate(tmp_path / "run", changes={"data.features": other})

@@ -40,7 +40,9 @@ def torchrun(*command):
 
 def test_kills_lose_nothing_that_was_saved(own_data, tmp_path):
     own_data |= {"epochs": 15 * KILLS, "save_seconds": 0}
-    run, rng, reached = tmp_path / "killed", random.Random(0), 0
+    run = tmp_path / "killed"
+    rng = random.Random(0)
+    reached = 0
     for _ in range(KILLS):
         curves = len(list(run.glob("tensorboard/*")))
         with subprocess.Popen(
@@ -52,7 +54,8 @@ def test_kills_lose_nothing_that_was_saved(own_data, tmp_path):
             time.sleep(rng.uniform(0, 0.5))
             child.kill()
         if (run / "state.pt").exists():
-            assert (step := state(run)["position"]["step"]) >= reached
+            step = state(run)["position"]["step"]
+            assert step >= reached
             reached = step
             open_run(run).model()
     assert not (run / "summary.json").exists()
@@ -90,8 +93,10 @@ def test_two_processes_give_the_gradients_and_scores_of_one(own_data, tmp_path):
     # The batch of five is odd, so the two parts differ in size.
     own_data |= {"steps": 1, "method": "hard", "dropout": 0, "clip_norm": None}
     own_data |= {"feature_dropout": 0, "matching": 0}  # they too see only a process's own part
-    one, two = tmp_path / "one", tmp_path / "two"
-    alone, shared = train("custom", one, own_data), torchrun(*arguments(two, own_data), "--json")
+    one = tmp_path / "one"
+    two = tmp_path / "two"
+    alone = train("custom", one, own_data)
+    shared = torchrun(*arguments(two, own_data), "--json")
     # After one step, Adam's first moment is a tenth of the gradient.
     moments = [
         [each["exp_avg"] for each in state(run)["optimisers"][0].values()] for run in (one, two)

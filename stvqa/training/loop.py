@@ -278,7 +278,8 @@ def _summarise(task: Task, recorder: Recorder, workers: Workers, steps: int) -> 
     summary: dict[str, Any] = {"finished": state.step == steps, "steps": state.step}
     summary |= {"seconds": round(state.seconds, 2), "best_step": state.best_step}
     if state.step == steps and workers.is_main_process:
-        with reading(file := recorder.folder / "predictions" / "val.json"):
+        file = recorder.folder / "predictions" / "val.json"
+        with reading(file):
             records = read_json(file)
         summary["val"] = task.score(records, "val")
         if not _can_choose(records, summary["val"]):
