@@ -22,7 +22,7 @@ from stvqa.cog.language import (
     draw_question,
     parse,
 )
-from .solver import MARGIN, Answer, CogExample, Description, Region, Solver, Thing, beside
+from .solver import BORDER, Answer, CogExample, Description, Region, Solver, Thing, beside
 from .vocabulary import COLORS, EXTENT, SHAPES
 from ..errors import InputError, listing
 
@@ -95,8 +95,8 @@ class _Stage(Solver):
                 return value
 
     def anywhere(self) -> tuple[int, int]:
-        room = EXTENT - 2 * MARGIN
-        return round(MARGIN + room * self.random()), round(MARGIN + room * self.random())
+        room = EXTENT - 2 * BORDER
+        return round(BORDER + room * self.random()), round(BORDER + room * self.random())
 
     def position(self, region: Region, avoid: Sequence[Thing] = ()) -> tuple[int, int]:
         left, right, top, bottom = region

@@ -26,7 +26,7 @@ from .journal import Entry, ExtractionSettings, Journal, open_journal, stored_se
 from .names import Names, plain_name, survey
 from .objects import ObjectExtractor
 from .originals import fingerprint
-from .plan import ExtractionSummary, Job, Plan, failure
+from .plan import ExtractionJob, ExtractionSummary, Plan, failure
 from .spans import parse_span
 from .store import check_counts, check_finite
 from .video import SampledFrames, sample_frames
@@ -53,14 +53,14 @@ def _in_background(work: Callable[[], Result]) -> Future[Result]:
     return future
 
 
-def _read(job: Job, count: int, short_side: int) -> tuple[Entry, SampledFrames]:
+def _read(job: ExtractionJob, count: int, short_side: int) -> tuple[Entry, SampledFrames]:
     entry = Entry(job.video, plain_name(job.file), fingerprint(job.file))
     _, start, end = parse_span(job.video)
     return entry, sample_frames(job.file, count, short_side, start, end)
 
 
 def _read_ahead(
-    jobs: Sequence[Job], count: int, short_side: int
+    jobs: Sequence[ExtractionJob], count: int, short_side: int
 ) -> Iterator[Future[tuple[Entry, SampledFrames]]]:
     long_side = short_side * 16 / 9  # the usual shape
     video_bytes = round(count * short_side * long_side * 3)  # RGB
@@ -85,7 +85,7 @@ def _encode(
 
 
 def _encode_all(
-    jobs: Sequence[Job],
+    jobs: Sequence[ExtractionJob],
     encoders: Encoders,
     journal: Journal,
     summary: ExtractionSummary,
