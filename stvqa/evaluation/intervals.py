@@ -60,7 +60,8 @@ def _sign_flip_p(differences: Floats, seed: int) -> float:
     from scipy.stats import permutation_test  # here, so that scoring does not wait for it
 
     def total(signed: Floats, axis: int) -> Floats:
-        return np.abs(signed.sum(axis)).round(9)  # or floating point would break ties
+        sums: Floats = signed.sum(axis)
+        return np.abs(sums).round(9)  # or floating point would break ties
 
     differences = differences[np.abs(differences) > ROUNDING]  # swapping a tie changes nothing
     if len(differences) < 2:

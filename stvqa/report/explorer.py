@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ..cog.encoders import GRID
 from ..errors import InputError
 from .explanation import Explanation
 from .filmstrip import bars_html, picture, row_html
@@ -21,7 +22,6 @@ from .frames import STRONGEST
 from .trace import Watched
 from ..samnet.cell import GATES
 from ..samnet.controller import TIME_CLASSES
-from ..samnet.encoders import GRID
 from ..storage import replacing
 
 # %% ../../nbs/report/explorer.ipynb #27081690

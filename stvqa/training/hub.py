@@ -11,7 +11,6 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants
-from huggingface_hub.errors import HTTPError
 
 from ..errors import InputError
 from ..settings import load_settings
@@ -42,7 +41,7 @@ def fetch_run(name: str | Path) -> Path | None:
         folder = huggingface_hub.snapshot_download(
             hub_id["repo"], revision=hub_id["revision"], allow_patterns=RUN_PATTERNS
         )
-    except (OSError, ValueError, HTTPError) as error:
+    except Exception as error:  # its HTTP library, and so its errors, differ by release
         raise InputError(
             f"There is no run folder {name}, and the Hugging Face Hub did not give a run of that "
             f"name ({type(error).__name__}). Check the name and the connection; "
