@@ -26,10 +26,13 @@ website:
       - section: What all models share
         contents:
           - layers/attention.ipynb
+          - layers/pooling.ipynb
+          - layers/object_encoder.ipynb
           - layers/graph_networks.ipynb
           - layers/affine.ipynb
           - videoqa/text.ipynb
           - videoqa/text_encoders.ipynb
+          - videoqa/backbone.ipynb
           - videoqa/decoder.ipynb
           - videoqa/model.ipynb
       - section: TranSTR
@@ -38,6 +41,7 @@ website:
           - transtr/rationalization.ipynb
           - transtr/reasoning.ipynb
           - transtr/model.ipynb
+          - transtr/frame_selectors.ipynb
       - section: Our TranSTR recipe
         contents:
           - transtr/recipe.ipynb
@@ -103,6 +107,9 @@ website:
       - section: Data
         contents:
           - data/examples.ipynb
+          - data/data_source.ipynb
+          - data/tokens.ipynb
+          - data/dataset.ipynb
           - data/tables.ipynb
           - data/table_files.ipynb
           - data/forms.ipynb
@@ -130,14 +137,13 @@ website:
           - data/layouts.ipynb
           - data/features.ipynb
           - data/sources.ipynb
-          - data/packing.ipynb
-          - data/batches.ipynb
           - data/clips.ipynb
       - section: Training
         contents:
           - training/task.ipynb
           - training/presets.ipynb
           - training/overrides.ipynb
+          - training/variants.ipynb
           - training/loop.ipynb
           - training/trainer.ipynb
           - training/progress.ipynb
@@ -153,6 +159,8 @@ website:
           - training/outputs.ipynb
           - training/videoqa.ipynb
           - training/data_spec.ipynb
+          - training/new_model.ipynb
+          - training/aligned.ipynb
           - training/transfer.ipynb
           - training/answering.ipynb
           - training/cog.ipynb
@@ -160,6 +168,9 @@ website:
       - section: Speed
         contents:
           - speed/dropout.ipynb
+          - speed/batches.ipynb
+          - speed/packing.ipynb
+          - speed/text_layers.ipynb
           - speed/cuda_graphs.ipynb
           - speed/sparse.ipynb
           - speed/sparse_encoders.ipynb

@@ -8,22 +8,24 @@ __all__ = ['SHIPPED', 'VIDEOS_KEPT', 'Encoded', 'videoqa_task', 'stored_footage'
 # %% ../nbs/asking.ipynb #ccea8091
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 from PIL import Image
 
-from .cog.detector import CogLong
-from .data.batches import tokenise
+from .data.annotations import SPLITS
+from .data.data_source import Extracted
+from .data.dataset import VideoQADataset, collate_to
 from .data.examples import Example, Features, OneVideo
-from .data.features import FileFeatures
 from .data.names import locate_videos
 from .data.sources import DatasetFiles
 from .data.spans import parse_span, span_name
+from .data.tokens import tokenise
 from .devices import pick_device
 from .errors import InputError, listing
 from .report.explanation import SHOWN_SIDE, Explanation, explain_examples, pictures
+from .training.overrides import override
 from .training.runs import Run, open_run
 from .training.videoqa import VideoQATask
 
@@ -42,7 +44,7 @@ def stored_footage(
     features: Features, videos: Sequence[str], folder: str | Path | None = None
 ) -> Iterator[list[Image.Image] | None]:
     """The frames behind the stored `features` of each video, or None where they are not at hand."""
-    if not isinstance(features, FileFeatures):
+    if not isinstance(features, Extracted):
         return
     files = {video: features.path(video) for video in dict.fromkeys(videos)}
     if folder:
@@ -76,7 +78,9 @@ class VideoQA:
         self.run = open_run(run)
         self.task = videoqa_task(self.run)
         self.device = device
-        self.model = self.run.model(pick_device(device))
+        self.task.device = pick_device(device)
+        self.model = self.run.model(self.task.device)
+        self.collate = partial(collate_to, device=self.task.device)
         self._encoded = lru_cache(maxsize=VIDEOS_KEPT)(self._encode)
 
     @overload
@@ -131,16 +135,39 @@ class VideoQA:
         answers = explain_examples(self.task, self.model, examples, features, footage)
         return answers[0] if isinstance(question, str) else answers
 
+    def dataset(
+        self,
+        questions: str | Path = "train",
+        features: str | Path | None = None,
+        split: str | None = None,
+        **settings: Any,
+    ) -> VideoQADataset:
+        """A split of the run's own data, or a file of `questions` about the store `features`.
+
+        `split` picks the rows of a file that has several. `settings` are those under `data.`.
+        """
+        source = self.run.config.data
+        name = str(questions)
+        if features is not None:
+            files = source if isinstance(source, DatasetFiles) else DatasetFiles()
+            source = replace(files, features=str(features), object_features=None)
+        source = override(source, settings)
+        if name not in SPLITS and isinstance(source, DatasetFiles):
+            source, name = _rows_of(source, name, split)
+        elif split is not None:
+            raise InputError(f"`split` picks rows of a file, and {name} is none. Leave it out.")
+        return self.task.dataset(*source.load(name), str(questions))
+
     def check(self, examples: Sequence[Example], name: str) -> None:
         """Refuse questions that the model cannot take, before any slow work."""
         self.task.spec.check_questions(examples, name)
-        tokenise(examples, self.task.tokenizer, "alone")
+        tokenise(examples, self.task.tokenizer)
 
     def stored(self, split: str = "test") -> Features | None:
         """The features of the run's own data, or None if it came without any."""
         if self.run.config.data == DatasetFiles():
             return None
-        if isinstance(self.run.config.data, DatasetFiles) and not self.run.config.data.has(split):
+        if not self.run.config.data.has(split):
             split = "val"
         return self.task.load(split)[1]
 
@@ -160,7 +187,7 @@ class VideoQA:
 
     def _encode(self, name: str, frames: int | None, version: object) -> Encoded:
         """`version` is unused, but tells the cache when a file has changed."""
-        if isinstance(self.run.config.data, CogLong):
+        if self.run.config.data.simulated:
             raise InputError("This run reads simulated features. Give a video's id: test0.")
         from stvqa.data.extraction import extract_video  # only new videos need PyAV
 
@@ -173,6 +200,17 @@ class VideoQA:
         return f"VideoQA({self.run.folder.name!r})"
 
 # %% ../nbs/asking.ipynb #d0a1cc20
+def _rows_of(source: DatasetFiles, file: str, split: str | None) -> tuple[DatasetFiles, str]:
+    """A source, and what to load from it for the `split` rows of `file`."""
+    splits = source.annotations(file).splits
+    if split is None and len(splits) == 1:
+        return source, file
+    if split is None or split not in splits:
+        found = listing(name for name in splits if name) or "none"
+        raise InputError(f"The splits of {file} are: {found}. `split` chooses one of them.")
+    return override(source, {split: file}), split
+
+
 def _examples(video: str, questions: Sequence[str], options: Sequence[str]) -> list[Example]:
     texts = [*questions, *options]
     if not all(isinstance(text, str) and text.strip() for text in texts) or not questions:

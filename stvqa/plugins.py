@@ -67,7 +67,7 @@ def find_class(name: str, base: type) -> type:
     elif module in sys.modules:
         raise InputError(f"{module} has no class {short} that inherits from {base.__name__}.")
     raise InputError(
-        f"No {base.__name__} called {name!r} is imported, and stvqa never imports what a run names. "
+        f"No {base.__name__} called {name!r} is imported. stvqa never imports what a run names. "
         f"If you trust that code, add `--import {module}`, or `import {module}` in Python."
     )
 

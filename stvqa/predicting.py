@@ -24,7 +24,6 @@ from .data.features import FileFeatures, open_features
 from .data.names import locate_videos
 from .data.spans import parse_span, span_name
 from .data.tables import TABLE_SUFFIXES, write_rows
-from .devices import autocast
 from .errors import InputError, listing, note
 from .evaluation.accuracy import grade, labelled, score_examples
 from .storage import check_output
@@ -63,8 +62,7 @@ def _to_extract(files: dict[str, Path], store: FileFeatures | None) -> dict[str,
 # %% ../nbs/predicting.ipynb #0d813b99
 def _rows(qa: VideoQA, examples: list[Example], features: Features) -> Iterator[tuple[str, Any]]:
     """The key of each example, and what its row gains."""
-    device = next(qa.model.parameters()).device
-    with torch.no_grad(), autocast(device, qa.run.precision):
+    with torch.no_grad():
         records = qa.task.answer(qa.model, examples, features, "the table", Shard(), True)
     videos = dict.fromkeys(example.video for example in examples)
     times = {video: features.read([video]).times[0] for video in videos}

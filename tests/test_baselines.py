@@ -10,7 +10,7 @@ from stvqa.cog.detector import word_vectors
 from stvqa.data.examples import FeatureInfo
 from stvqa.training.presets import preset
 from stvqa.training.task import Shard
-from stvqa.videoqa.model import Video
+from stvqa.videoqa.backbone import Backbone, Video
 
 NAMES = ["mspan", "eigv", "vgt"]
 every = pytest.mark.parametrize("name", NAMES)
@@ -31,10 +31,10 @@ def prepared(name, decoder=True, source="coglong"):
 def test_batch_mates_and_their_padding_change_no_answer(name, decoder, source):
     task, model = prepared(name, decoder, source)
     batcher = task.batchers["train"]
-    assert len({len(example.question.split()) for example in batcher.examples[:4]}) > 1
+    assert len({len(example.question.split()) for example in batcher.dataset.examples[:4]}) > 1
     with torch.no_grad():
-        together = model.eval()(batcher([0, 1, 2, 3])).logits
-        alone = torch.cat([model(batcher([n])).logits for n in range(4)])
+        together = model.eval()(**batcher([0, 1, 2, 3])).logits
+        alone = torch.cat([model(**batcher([n])).logits for n in range(4)])
     torch.testing.assert_close(alone, together, atol=1e-4, rtol=1e-4)
 
 
@@ -48,7 +48,7 @@ def test_empty_object_slots_change_no_answer():
         wide = torch.nn.functional.pad(batch[field], (0, 0, 0, 3))
         padded[field] = torch.where(mask[..., None], wide, torch.rand_like(wide))
     with torch.no_grad():
-        expected, found = model.eval()(batch).logits, model(batch | padded).logits
+        expected, found = model.eval()(**batch).logits, model(**batch | padded).logits
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -67,8 +67,7 @@ def test_every_weight_learns_under_bfloat16(name, decoder):
 @pytest.mark.parametrize("frames", [1, 2, 5])
 def test_short_videos_without_objects(name, frames):
     config = preset("coglong", {"model.name": name}).model
-    none = torch.zeros(1, frames, 0, 4)
-    video = Video(torch.randn(1, frames, 8), none, none, none[..., 0] > 0, torch.ones(1, 2))
+    video = Video.of(torch.randn(1, frames, 8))
     found = config.backbone(FeatureInfo(frames, 8))(
         video, torch.randn(1, 3, config.width), torch.ones(1, 3) > 0
     )
@@ -114,12 +113,12 @@ def test_each_backbone_can_fit_a_batch(name, decoder):
     assert total / count < 0.2
 
 
-def test_graphs_shared_between_options_give_the_answers_of_separate_ones():
+def test_graphs_shared_between_options_give_the_answers_of_separate_ones(monkeypatch):
     task, model = prepared("vgt", decoder=False)
     batch = task.batch(0, Shard())
-    shared = model.eval()(batch).logits
-    model.backbone.shares_video = False
-    torch.testing.assert_close(shared, model(batch).logits)
+    shared = model.eval()(**batch).logits
+    monkeypatch.setattr(type(model.backbone), "for_each_option", Backbone.for_each_option)
+    torch.testing.assert_close(shared, model(**batch).logits)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +130,7 @@ def test_an_aligned_start_beats_guessing_before_any_training(name, own):
     torch.manual_seed(0)
     batch = task.batcher(*task.load("train"), "train")(range(300))
     with torch.no_grad():
-        right = task.build_model().eval()(batch).logits.argmax(1) == batch["target"]
+        right = task.build_model().eval()(**batch).logits.argmax(1) == batch["labels"]
     assert right.float().mean() > 0.28  # guessing gives 0.2, give or take 0.023
 
 

@@ -20,8 +20,8 @@ from stvqa.training.progress import Recorder
 from stvqa.training.runs import load_weights
 from stvqa.training.task import Shard
 from stvqa.training.trainer import Trainer, make_optimisers
+from stvqa.training.variants import ABLATIONS, ALL_RELEASED
 from stvqa.transtr import topk
-from stvqa.transtr.model import ABLATIONS, ALL_RELEASED
 
 LONG = {"data.train": 12, "data.val": 2, "batch": 2, "videos.frames": 16, "model.dropout": 0.1}
 COG = {"per_family": 1, "val_per_family": 1, "batch": 2, "model.width": 16, "model.steps": 2}

@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,10 @@ import stvqa
 ROOT = Path(stvqa.__file__).parent
 LAYERS = [
     "errors settings storage devices plugins",
-    "data",
+    "data layers",
     "cog videoqa",
-    "transtr samnet",
-    "baselines",
+    "transtr samnet baselines",
+    "speed",
     "evaluation",
     "training",
     "report",
@@ -42,6 +43,14 @@ def imported(module):
 def test_imports_run_one_way(module):
     own = module.parts[0].removesuffix(".py")
     assert [name for name in imported(module) if LEVEL[name] > LEVEL[own]] == []
+    if own in ("transtr", "samnet", "baselines", "data", "layers"):  # none imports its neighbours
+        assert {name for name in imported(module) if LEVEL[name] == LEVEL[own]} <= {own}
+
+
+def test_no_class_name_is_defined_twice():
+    trees = [ast.parse((ROOT / module).read_text()) for module in MODULES]
+    names = [x.name for tree in trees for x in ast.walk(tree) if isinstance(x, ast.ClassDef)]
+    assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_training_and_benchmarks_need_no_notebook_or_video_library():

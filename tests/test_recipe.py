@@ -17,6 +17,7 @@ from stvqa.data.clips import write_tiny_siglip
 from stvqa.data.examples import Example
 from stvqa.data.store import from_arrays, write_features
 from stvqa.reproduce.footage import with_options
+from stvqa.speed.packing import unpack_batch
 from stvqa.training.presets import preset
 from stvqa.training.task import Shard
 from stvqa.transtr.rationalization import Selector
@@ -133,16 +134,16 @@ def test_frozen_text_is_encoded_once_and_kept_out_of_the_run(own_data, tmp_path,
     train("custom", tmp_path / "run", settings)
     assert len(seen) == len(set(seen)) == 5 + 3
     assert not any(
-        name.startswith("text.") for name in stvqa.load(tmp_path / "run").model.state_dict()
+        name.startswith("text_encoder.") for name in stvqa.load(tmp_path / "run").model.state_dict()
     )
 
     tasks = [preset("custom", settings | {"cache": cache}).task() for cache in (True, False)]
     for task in tasks:
         task.prepare(torch.device("cpu"))
     cached, plain = (task.batch(0, Shard()) for task in tasks)
-    inside = tasks[1].build_model().text(plain["tokens"], plain["positions"], plain["segments"])
-    real = plain["segments"] > 0
-    torch.testing.assert_close(cached["text"][real], inside[real], atol=3e-3, rtol=0)
+    inside = unpack_batch(plain, tasks[1].build_model().text_encoder)["inputs_embeds"]
+    real = plain["attention_mask"]
+    torch.testing.assert_close(cached["inputs_embeds"][real], inside[real], atol=3e-3, rtol=0)
 
 
 @given(st.integers(0, 99), st.integers(1, 7), st.sampled_from([None, 1, 3, 9]))

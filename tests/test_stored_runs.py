@@ -31,6 +31,20 @@ def test_it_gives_the_answers_and_rationales_that_it_stored(run):
         }
 
 
+MODELS = Path(__file__).parent / "fixtures/models_v1"
+
+
+@pytest.mark.parametrize("folder", sorted(MODELS.iterdir()), ids=lambda folder: folder.name)
+def test_a_released_run_of_each_model_gives_its_stored_answers(folder, tmp_path):
+    evaluate(folder, "val", out=tmp_path / "again.json")
+    again = json.loads((tmp_path / "again.json").read_text())
+    for key, record in json.loads((folder / "predictions/val.json").read_text()).items():
+        if "frame_scores" in record:
+            record["frame_scores"] = pytest.approx(record["frame_scores"], abs=2e-4)
+        assert again.pop(key) == record
+    assert not again
+
+
 def test_it_resumes(run):
     logged = (run / "metrics.jsonl").read_text()
     summary = fit(override(open_run(run).config, {"minutes": None}), run)

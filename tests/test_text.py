@@ -9,11 +9,13 @@ from safetensors.torch import load_model, save_model
 from stvqa.api import ask, train
 from stvqa.bench.transtr import write_text_encoder
 from stvqa.data.clips import write_tiny_siglip
-from stvqa.data.packing import pack
+from stvqa.data.dataset import collate, pad
 from stvqa.errors import InputError
+from stvqa.speed.packing import encode_rows, forward_packed, pack, packable
+from stvqa.training.presets import preset
 from stvqa.videoqa.frozen_text import FrozenText
 from stvqa.videoqa.text import HFTokenizer, TextConfig
-from stvqa.videoqa.text_encoders import HFTextEncoder, packable
+from stvqa.videoqa.text_encoders import HFTextEncoder
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 RELATIVE = {
@@ -39,8 +41,10 @@ def build(family, frozen=False):
         family, intermediate_size=16, **SIZES, **FAMILIES[family]
     )
     config.initializer_range = 0.5
-    encoder = HFTextEncoder(transformers.AutoModel.from_config(config), frozen)
-    packed = pack(TEXTS, config.pad_token_id, 16 if packable(config) else None, coarse=4)
+    encoder = HFTextEncoder(
+        transformers.AutoModel.from_config(config), frozen, pad=config.pad_token_id
+    )
+    packed = pack(TEXTS, 16 if packable(config) else None, multiple=4)
     return encoder, packed, [torch.from_numpy(array) for array in packed[:3]]
 
 
@@ -50,7 +54,7 @@ def build(family, frozen=False):
     st.sampled_from([1, 8]),
 )
 def test_packing_keeps_every_text_once_and_apart(texts, length, coarse):
-    packed = pack(texts, 0, length, coarse)
+    packed = pack(texts, length, coarse)
     tokens, positions, segments = (array.ravel() for array in packed[:3])
     assert (segments > 0).sum() == sum(map(len, set(texts)))
     for text, start in zip(texts, packed.starts, strict=True):
@@ -64,17 +68,44 @@ def test_packing_keeps_every_text_once_and_apart(texts, length, coarse):
 @pytest.mark.parametrize("mean", [5, 14, 19])
 def test_packed_rows_are_nearly_full(mean):
     lengths = 3 + np.random.default_rng(0).poisson(mean - 3, 600)
-    packed = pack([(number,) * length for number, length in enumerate(lengths)], 0)
+    packed = pack([(number,) * length for number, length in enumerate(lengths)], 64)
     assert (packed.segments > 0).mean() > 0.97
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_packed_text_is_encoded_as_it_is_alone(family):
     encoder, packed, rows = build(family)
-    vectors = encoder.eval()(*rows).flatten(0, 1)
-    for text, start in zip(TEXTS, packed.starts, strict=True):
+    vectors = encode_rows(encoder.eval(), *rows).flatten(0, 1)
+    for text, start, padded in zip(TEXTS, packed.starts, encoder(*pad(TEXTS)), strict=True):
         alone = encoder.encoder(torch.tensor([text])).last_hidden_state[0]
         torch.testing.assert_close(vectors[start : start + len(text)], alone, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(padded[: len(text)], alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"decoder": False}, {"candidate": "question+answer"}, {"frozen": True, "cache": True}],
+)
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_the_quick_batches_give_the_plain_logits_and_gradients(own_data, tmp_path, family, changes):
+    rows = [f"v{n},w1{' w2' * n},{n % 2},w3,w4 w5,{'w6' * (n % 2)}" for n in range(6)]
+    for split in ("train", "val", "test"):
+        (tmp_path / f"data/{split}.csv").write_text(
+            "\n".join(["video,question,answer,a0,a1,a2", *rows])
+        )
+    task = preset(
+        "custom-paper", own_data | {"encoder": tiny_model(tmp_path, family)} | changes
+    ).task()
+    dataset = task.dataset(*task.load("train"), "train")
+    model = task.build_model().eval()
+    quick = forward_packed(model, task.batcher(*task.load("train"), "train")(range(6)))
+    plain = model(**collate([dataset[number] for number in range(6)]))
+    torch.testing.assert_close(quick.logits, plain.logits, atol=1e-4, rtol=1e-4)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = [
+        torch.autograd.grad(x.loss, weights, materialize_grads=True) for x in (quick, plain)
+    ]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("family", ["deberta", "deberta-v2"])
@@ -83,7 +114,7 @@ def test_deberta_trains_under_bf16(family):
     optimiser = torch.optim.AdamW(encoder.parameters(), 1e-2)
     for _ in range(25):
         with torch.autocast("cpu", torch.bfloat16):
-            loss = (encoder(*rows)[rows[2] > 0][:, 0] - 2).square().mean()
+            loss = (encode_rows(encoder, *rows)[rows[2] > 0][:, 0] - 2).square().mean()
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -92,8 +123,8 @@ def test_deberta_trains_under_bf16(family):
 
 
 def test_a_frozen_encoder_neither_learns_nor_drops_out():
-    encoder, _, rows = build("bert", frozen=True)
-    first, second = encoder.train()(*rows), encoder(*rows)
+    encoder = build("bert", frozen=True)[0].train()
+    first, second = (encoder(*pad(TEXTS)) for _ in range(2))
     assert torch.equal(first, second) and not first.requires_grad
 
 
@@ -109,7 +140,7 @@ def test_a_saved_encoder_comes_back_whole_from_its_weights(family, tmp_path):
     first, again = language.encoder().eval(), HFTokenizer(settings, tmp_path).encoder().eval()
     save_model(first, tmp_path / "weights")
     load_model(again, tmp_path / "weights")
-    inputs = [torch.from_numpy(x) for x in pack(TEXTS, language.pad, language.row)[:3]]
+    inputs = pad(TEXTS)
     assert torch.equal(first(*inputs), again(*inputs))
 
 

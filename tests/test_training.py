@@ -13,9 +13,9 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from stvqa.api import ask, evaluate, train
-from stvqa.data.batches import VideoFeed
 from stvqa.data.store import from_arrays, write_features
 from stvqa.errors import InputError
+from stvqa.speed.batches import VideoFeed
 from stvqa.storage import exclusive
 from stvqa.training.loop import Diverged, fit, prefetch
 from stvqa.training.overrides import override

@@ -8,11 +8,11 @@ from torch import nn
 
 from stvqa.data.examples import FeatureInfo
 from stvqa.layers.attention import AttentionBlock, Sizes
-from stvqa.transtr.model import TranSTR, TranSTRConfig
+from stvqa.transtr.model import TranSTRBackbone, TranSTRConfig
 from stvqa.transtr.rationalization import Rationalizer, Selection, Selector
 from stvqa.transtr.reasoning import Aggregator, Fusion
+from stvqa.videoqa.backbone import Video
 from stvqa.videoqa.decoder import ChoiceDecoder, OpenDecoder
-from stvqa.videoqa.model import Video
 
 D, SIZES = 8, Sizes(8, heads=2, feed_forward=12)
 close = torch.testing.assert_close
@@ -49,28 +49,28 @@ def positions(n):
 
 
 def equations_1_to_3(block, f, q, k, p=0):
-    f = attention(block.inner, f + p, f + p, f)[0] + f
-    found, z = attention(block.cross, f + p, q, q)
+    f = attention(block.self_attn, f + p, f + p, f)[0] + f
+    found, z = attention(block.cross_attn, f + p, q, q)
     pairs = sorted((-z[t, w].item(), t) for t in range(len(f)) for w in range(len(q)))
     kept = sorted({t for _, t in pairs[:k]})
     return (found + f)[kept], kept
 
 
 def equation_4(block, f, o):
-    return attention(block.cross, f[None], o, o)[0][0] + f
+    return attention(block.cross_attn, f[None], o, o)[0][0] + f
 
 
 def equation_5(block, f, q):
     x = torch.cat([f, q])
     placed = x + positions(len(x))
-    x = block.after_inner(x + attention(block.inner, placed, placed, x)[0])
-    return block.after_feed(x + block.feed[3](block.feed[0](x).relu()))
+    x = block.self_attn_norm(x + attention(block.self_attn, placed, placed, x)[0])
+    return block.ffn_norm(x + block.ffn[3](block.ffn[0](x).relu()))
 
 
 def equation_6(block, u, m):
-    u = block.after_inner(u + attention(block.inner, u, u, u)[0])
-    u = block.after_cross(u + attention(block.cross, u, m, m)[0])
-    return block.after_feed(u + block.feed[3](block.feed[0](u).relu()))
+    u = block.self_attn_norm(u + attention(block.self_attn, u, u, u)[0])
+    u = block.cross_attn_norm(u + attention(block.cross_attn, u, m, m)[0])
+    return block.ffn_norm(u + block.ffn[3](block.ffn[0](u).relu()))
 
 
 def everything(tokens):
@@ -121,25 +121,32 @@ def test_equation_8(learned):
 
 
 def test_a_full_block_is_pytorchs_decoder_layer():
-    ours = randomised(AttentionBlock(SIZES, inner=True, cross=True, full=True))
+    ours = randomised(AttentionBlock(SIZES, self_attn=True, cross_attn=True, ffn=True))
     theirs = nn.TransformerDecoderLayer(D, 2, 12, batch_first=True, dtype=torch.float64).eval()
-    for mine, other in [(ours.inner, theirs.self_attn), (ours.cross, theirs.multihead_attn)]:
+    for mine, other in [
+        (ours.self_attn, theirs.self_attn),
+        (ours.cross_attn, theirs.multihead_attn),
+    ]:
         other.in_proj_weight.data = torch.cat(
             [x.weight for x in (mine.query, mine.key, mine.value)]
         )
         other.in_proj_bias.data = torch.cat([x.bias for x in (mine.query, mine.key, mine.value)])
         other.out_proj = mine.out
-    theirs.linear1, theirs.linear2 = ours.feed[0], ours.feed[3]
-    theirs.norm1, theirs.norm2, theirs.norm3 = ours.after_inner, ours.after_cross, ours.after_feed
+    theirs.linear1, theirs.linear2 = ours.ffn[0], ours.ffn[3]
+    theirs.norm1, theirs.norm2, theirs.norm3 = (
+        ours.self_attn_norm,
+        ours.cross_attn_norm,
+        ours.ffn_norm,
+    )
     x, memory = randn(2, 3, D), randn(2, 5, D)
     close(ours(x, memory=memory)[0], theirs(x, memory))
 
 
 def test_the_whole_backbone_with_repeated_picks():
     config = TranSTRConfig(D, 2, 12, k_frames=7, k_objects=5)  # more picks than tokens
-    model = randomised(TranSTR(config, FeatureInfo(6, 3, 4, 5)))
+    model = randomised(TranSTRBackbone(config, FeatureInfo(6, 3, 4, 5)))
     frames, objects, boxes, q = randn(6, 3), randn(6, 4, 5), randn(6, 4, 4), randn(4, D)
-    video = Video(frames[None], objects[None], boxes[None], ones(1, 6, 4), randn(1, 2))
+    video = Video.of(frames[None], objects[None], boxes[None])
     memory, weights, rationale, *_ = model(video, q[None], ones(1, 4))
 
     f = model.frame_projection(frames)

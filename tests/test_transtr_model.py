@@ -6,17 +6,20 @@ import numpy as np
 import pytest
 import torch
 
-from stvqa.data.batches import VideoFeed
 from stvqa.data.examples import Example, FeatureInfo, VideoFeatures
 from stvqa.data.store import from_arrays
+from stvqa.speed.batches import VideoFeed
 from stvqa.training.overrides import override
 from stvqa.training.task import Training
+from stvqa.training.variants import ABLATIONS, ALL_RELEASED, RELEASED
 from stvqa.training.videoqa import VideoQAConfig
-from stvqa.transtr.model import ABLATIONS, ALL_RELEASED, RELEASED, TranSTRConfig
+from stvqa.transtr.model import TranSTRConfig
 from stvqa.videoqa.text import TextConfig
 
 VARIANTS = ABLATIONS | RELEASED
 VARIANTS["released"] = ALL_RELEASED
+VARIANTS["uniform frames"] = {"model.frame_selector": "uniform"}
+VARIANTS["uniform frames, ranked"] = {"model.frame_selector": "uniform", "model.score": "tokens"}
 VARIANTS["more slots than pairs"] = {"model.k_frames": 40, "model.k_objects": 40}
 DETERMINISTIC = [name for name in VARIANTS if name != "Random K"]
 EXAMPLES = [
@@ -55,12 +58,12 @@ class Setup:
 
     def batch(self, examples, coarse=1):
         batcher = self.task.batcher(examples, self.features, "test")
-        batcher.coarse = coarse
+        batcher.multiple = coarse
         batch = batcher(range(len(examples)))
         return {k: x.double() if x.is_floating_point() else x for k, x in batch.items()}
 
     def __call__(self, examples, coarse=1):
-        return self.model(self.batch(examples, coarse))
+        return self.model(**self.batch(examples, coarse))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,13 +91,13 @@ def test_permuting_options_permutes_logits(variant):
 @pytest.mark.parametrize("variant", [name for name in DETERMINISTIC if "decoder" not in name])
 def test_options_cannot_influence_selection(variant):
     setup = Setup(VARIANTS[variant])
-    first, second = setup(EXAMPLES), setup([replace(e, options=("no", "dog")) for e in EXAMPLES])
+    first, second = setup(EXAMPLES), setup([replace(e, options=("no", "dog"), answer=0) for e in EXAMPLES])
     torch.testing.assert_close(first.rationale, second.rationale)
 
 
 def test_without_the_decoder_options_do_influence_selection():
     setup = Setup(ABLATIONS["w/o decoder"])
-    first, second = setup(EXAMPLES), setup([replace(e, options=("no", "dog")) for e in EXAMPLES])
+    first, second = setup(EXAMPLES), setup([replace(e, options=("no", "dog"), answer=0) for e in EXAMPLES])
     assert not torch.allclose(first.rationale.frame_scores, second.rationale.frame_scores)
 
 
@@ -121,7 +124,7 @@ def test_gradients_reach_the_selectors_through_the_choice_itself(method, grain):
     gradients = []
     for each in (method, "hard"):
         setup = Setup({"method": each})
-        attention = getattr(setup.model.backbone, grain).block.cross
+        attention = getattr(setup.model.backbone, grain).block.cross_attn
         attention.out.weight.data.zero_()  # Z can now matter only by what it selects
         setup.task.loss(setup.model.train(), setup.batch(EXAMPLES))[0].backward()
         gradients.append(attention.query.weight.grad.abs().sum())

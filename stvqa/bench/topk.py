@@ -21,7 +21,8 @@ def run(size: Size) -> Iterator[Row]:
     torch.manual_seed(0)
     with pick_device():
         scores = torch.rand(rows, n, requires_grad=True)
-        noise, upstream = torch.randn(500, n), torch.randn(rows, k, n)
+        noise = torch.randn(500, n)
+        upstream = torch.randn(rows, k, n)
 
     def ours() -> tuple[torch.Tensor, ...]:
         slots = perturbed_topk(scores, k, noise=noise)

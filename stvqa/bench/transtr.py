@@ -52,7 +52,8 @@ def write_text_encoder(folder: Path, width: int, layers: int, words: int) -> Non
 
 def write_data(folder: Path, counts: dict[str, int], widths: tuple[int, int], options: int) -> None:
     """Splits of `counts` questions, eight to a video, and their features."""
-    rng, videos = np.random.default_rng(0), [f"v{n}" for n in range(max(counts.values()) // 8 + 1)]
+    rng = np.random.default_rng(0)
+    videos = [f"v{n}" for n in range(max(counts.values()) // 8 + 1)]
 
     def text(least: int, mean: float) -> str:
         return " ".join(f"w{n}" for n in rng.integers(900, size=least + rng.poisson(mean - least)))
@@ -66,7 +67,8 @@ def write_data(folder: Path, counts: dict[str, int], widths: tuple[int, int], op
             for n in range(count)
         ]
         (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    frames, objects = rng.normal(size=(1, 16, widths[0])), rng.normal(size=(1, 16, 20, widths[1]))
+    frames = rng.normal(size=(1, 16, widths[0]))
+    objects = rng.normal(size=(1, 16, 20, widths[1]))
     boxes = np.sort(rng.random((1, 16, 20, 4)))
     one = from_arrays(frames, objects.astype(np.float16), boxes)
     write_features(folder / "features.h5", videos, (one for _ in videos))
@@ -119,8 +121,10 @@ def _against_the_limit(task: Task, device: torch.device, step: Row) -> Row:
 
 
 def _cases(name: str, size: Size, folder: Path, whole: bool) -> Iterator[Row]:
-    workers, batch = Workers(), 32
-    device, slow = workers.device, workers.device.type == "cpu" and size == "large"
+    workers = Workers()
+    batch = 32
+    device = workers.device
+    slow = workers.device.type == "cpu" and size == "large"
     distinct = 3 if slow else 24  # batches; on a GPU each shape is warmed up, then recorded
     config = workload(folder, size, name, batch * (4 if slow else 128 if size == "large" else 32))
     facts = {"loss_gap": loss_gap(config, device, 1 if slow else 3)} if whole else {}

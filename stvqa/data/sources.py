@@ -8,7 +8,7 @@ __all__ = ['DatasetFiles']
 # %% ../../nbs/data/sources.ipynb #ef0b5ae1
 import glob
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -19,6 +19,7 @@ from pydantic import PositiveInt
 
 from .annotations import SPLITS, Annotations, find_annotations, open_annotations
 from .answers import Numbering
+from .data_source import DataSource
 from .examples import Example, Features
 from .features import FileFeatures, open_features
 from .names import VideoIndex
@@ -28,7 +29,7 @@ from ..settings import load_settings
 
 # %% ../../nbs/data/sources.ipynb #6c756cc6
 @dataclass(frozen=True)
-class DatasetFiles:
+class DatasetFiles(DataSource):
     """A data set's files. Feature paths may hold `*`, to join the files of several splits."""
 
     dataset: Literal["custom", "nextqa", "nextgqa", "causalvid", "msvd", "msrvtt"] = "custom"
@@ -43,6 +44,30 @@ class DatasetFiles:
     columns: tuple[str, ...] = ()  # your names for columns, as in video=Film,question=Frage
     answers: Numbering = "auto"  # how the right option is given: from0, from1, letter or text
     skip_missing: bool = False  # leave out questions whose video has no features
+
+    @property
+    def scorer(self) -> str:
+        return self.dataset
+
+    def files(self) -> Iterator[Path]:
+        """Those that are found in `folder` without being named."""
+        folder = Path(str(self.located().folder))
+        for split in SPLITS:
+            with suppress(InputError):
+                yield find_annotations(folder, self.dataset, split)
+        yield from folder.glob("features*.h5")
+        yield from folder.glob("QA/*/*.json")  # Causal-VidQA's
+
+    def about(self, split: str) -> dict[str, Any]:
+        annotations = self.annotations(split)
+        about: dict[str, Any] = {"dataset": self.dataset}
+        about["file"] = str(annotations.table.path.absolute())
+        about["split"] = split
+        if split not in SPLITS:
+            about["split"] = annotations.scored_split() or annotations.splits[0] or "all rows"
+        if self.skip_missing:
+            about["skipped"] = len(self.skipped(split))
+        return about
 
     def located(self) -> Self:
         """The same files by absolute paths, which hold from any working folder."""

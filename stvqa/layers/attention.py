@@ -34,9 +34,12 @@ class Attention(nn.Module):
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
-        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
-        self.value, self.out = nn.Linear(width, width), nn.Linear(width, width)
+        self.heads = heads
+        self.dropout = dropout
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.out = nn.Linear(width, width)
         for layer in (self.query, self.key, self.value):  # as in torch's MultiheadAttention
             nn.init.xavier_uniform_(layer.weight, gain=0.5**0.5)
         for layer in (self.query, self.key, self.value, self.out):
@@ -48,19 +51,25 @@ class Attention(nn.Module):
         key: Tensor,
         value: Tensor,
         weights: Tensor | None,
-        mapped: bool = False,
+        need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The result and, if `mapped`, Z averaged over heads, (B, I, J)."""
-        projected = self.query(query), self.key(key), self.value(value)
-        q, k, v = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in projected)
+        """The result and, with `need_weights`, Z averaged over heads, (B, I, J)."""
+        q = self._split_heads(self.query(query))
+        k = self._split_heads(self.key(key))
+        v = self._split_heads(self.value(value))
         bias = None if weights is None else log_weights(weights.to(q.dtype))[:, None, None]
-        dropout, z = self.dropout * self.training, None
-        if mapped:  # the fused kernel never forms Z
-            heads = attention_map(q, k, bias)
-            mixed, z = functional.dropout(heads, dropout).to(v.dtype) @ v, heads.mean(1)
+        dropout = self.dropout if self.training else 0.0
+        z = None
+        if need_weights:  # the fused kernel never forms Z
+            by_head = attention_map(q, k, bias)
+            mixed = functional.dropout(by_head, dropout).to(v.dtype) @ v
+            z = by_head.mean(1)
         else:
             mixed = functional.scaled_dot_product_attention(q, k, v, bias, dropout)
         return self.out(mixed.transpose(1, 2).flatten(2)), z
+
+    def _split_heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
 
 # %% ../../nbs/layers/attention.ipynb #4c99089b
 def sine_positions(counts: Tensor, width: int) -> Tensor:
@@ -85,19 +94,28 @@ class Sizes:
 class AttentionBlock(nn.Module):
     """Self-attention, cross-attention and a feed-forward network, each one optional."""
 
-    def __init__(self, sizes: Sizes, *, inner: bool, cross: bool, full: bool) -> None:
+    def __init__(self, sizes: Sizes, *, self_attn: bool, cross_attn: bool, ffn: bool) -> None:
         super().__init__()
-        width, hidden, self.drop = sizes.width, sizes.feed_forward, nn.Dropout(sizes.dropout)
-        self.inner = Attention(width, sizes.heads, sizes.dropout) if inner else None
-        self.cross = Attention(width, sizes.heads, sizes.dropout) if cross else None
-        self.feed = None
-        if full:
-            layers = nn.Linear(width, hidden), nn.ReLU(), self.drop, nn.Linear(hidden, width)
-            self.feed = nn.Sequential(*layers)
-        self.after_inner, self.after_cross, self.after_feed, self.last = (
-            nn.LayerNorm(width) if full and wanted else nn.Identity()
-            for wanted in (inner, cross, True, sizes.final_norm)
-        )
+        width = sizes.width
+
+        def norm(wanted: bool) -> nn.Module:
+            return nn.LayerNorm(width) if ffn and wanted else nn.Identity()
+
+        self.drop = nn.Dropout(sizes.dropout)
+        self.self_attn = Attention(width, sizes.heads, sizes.dropout) if self_attn else None
+        self.cross_attn = Attention(width, sizes.heads, sizes.dropout) if cross_attn else None
+        self.ffn = None
+        if ffn:
+            self.ffn = nn.Sequential(
+                nn.Linear(width, sizes.feed_forward),
+                nn.ReLU(),
+                self.drop,
+                nn.Linear(sizes.feed_forward, width),
+            )
+        self.self_attn_norm = norm(self_attn)
+        self.cross_attn_norm = norm(cross_attn)
+        self.ffn_norm = norm(True)
+        self.final_norm = norm(sizes.final_norm)
 
     def forward(
         self,
@@ -106,21 +124,21 @@ class AttentionBlock(nn.Module):
         memory: Tensor | None = None,
         memory_weights: Tensor | None = None,
         positions: Tensor | None = None,
-        mapped: bool = False,
+        need_weights: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Update `x` (B, I, D). If `mapped`, also return its map (B, I, J) over `memory`."""
+        """Update `x` (B, I, D). With `need_weights`, also return its Z (B, I, J) over `memory`."""
         z = None
-        if self.inner is not None:
+        if self.self_attn is not None:
             placed = x if positions is None else x + positions
-            x = self.after_inner(x + self.drop(self.inner(placed, placed, x, weights)[0]))
-        if self.cross is not None and memory is not None:
+            found, _ = self.self_attn(placed, placed, x, weights)
+            x = self.self_attn_norm(x + self.drop(found))
+        if self.cross_attn is not None and memory is not None:
+            placed = x if positions is None else x + positions
             # Regroup the queries by memory: many frames' objects may share one question,
             # and each frame of one video may have its own objects.
-            placed = (x if positions is None else x + positions).reshape(
-                len(memory), -1, x.shape[2]
-            )
-            found, z = self.cross(placed, memory, memory, memory_weights, mapped)
-            x = self.after_cross(x + self.drop(found.view_as(x)))
-        if self.feed is not None:
-            x = self.after_feed(x + self.drop(self.feed(x)))
-        return self.last(x), None if z is None else z.view(*x.shape[:2], -1)
+            queries = placed.reshape(len(memory), -1, x.shape[2])
+            found, z = self.cross_attn(queries, memory, memory, memory_weights, need_weights)
+            x = self.cross_attn_norm(x + self.drop(found.view_as(x)))
+        if self.ffn is not None:
+            x = self.ffn_norm(x + self.drop(self.ffn(x)))
+        return self.final_norm(x), None if z is None else z.view(*x.shape[:2], -1)

@@ -17,19 +17,19 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ..cog.detector import SimulatedFeatures
-from ..cog.render import render
 from ..data.answers import normalise_answer
-from ..data.batches import bare
+from ..data.data_source import Generated
 from ..data.examples import Example, Features, VideoFeatures
 from ..data.objects import WINDOWS
+from ..data.tokens import bare
 from ..devices import autocast
 from .filmstrip import strip_html
 from .frames import Box, Frame, best_boxes, made_a_choice
+from ..speed.packing import forward_packed
 from ..training.answering import by_kind, ranking
 from ..training.data_spec import right_text
 from ..training.videoqa import VideoQATask
-from ..videoqa.model import Rationale
+from ..videoqa.backbone import Rationale
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -119,7 +119,8 @@ def object_labels(task: VideoQATask, model: Any, video: VideoFeatures, frame: in
     if not (task.spec.similarity and task.spec.info.object_encoder == WINDOWS):
         return [""] * video.objects.shape[2]
     regions = torch.from_numpy(video.objects[0, frame]).to(model.scorer.log_prior)
-    regions = model.centres["objects"](regions) if model.centres else regions
+    if model.backbone.object_centre is not None:
+        regions = model.backbone.object_centre(regions)
     cosines = model.scorer.resemblance(regions)
     best = (cosines + FAVOUR_COMMON * model.scorer.log_prior).argmax(1, keepdim=True)
     close = cosines.gather(1, best) > CLOSE_ENOUGH
@@ -156,11 +157,10 @@ def explain_examples(
         for number, example in enumerate(group):
             batch = {name: x.to(task.device) for name, x in batcher([number]).items()}
             with autocast(task.device, task.config.training.precision):
-                logits, rationale, _ = model(batch)
+                logits, _, rationale = forward_packed(model, batch)
             shown = images.get(example)
-            if isinstance(features, SimulatedFeatures):
-                scene = torch.from_numpy(features.objects[features.videos[example.video]])
-                shown = pictures(render(scene.long()).numpy())
+            if isinstance(features, Generated):
+                shown = pictures(features.pixels(example.video))
             frames = _frames(task, model, example, features.read([example.video]), rationale, shown)
             probabilities = _probabilities(example, task.spec.answers, logits[0].cpu())
             explanations[example] = Explanation(example, probabilities, frames)

@@ -62,7 +62,9 @@ def measured_marks(
     *axes, count = GRIDS[study.scale]
     marks = {}
     for name, runs in study.runs(variants).items():
-        right, length, objects = [], dict[str, float](), dict[str, float]()
+        right = []
+        length = dict[str, float]()
+        objects = dict[str, float]()
         for cell, (frames, most) in enumerate(product(*axes), start=1):
             grid = {"videos.frames": frames, "videos.objects": most, "videos.seed": cell}
             seeds = study.evaluate(runs, grid | {"data.test": count})
@@ -75,7 +77,8 @@ def measured_marks(
 
 def rescored_marks(study: Study, predictions: str, video_meta: str) -> dict[str, Marks]:
     """The marks of each NExT-QA prediction file."""
-    files, measures = rescore(predictions, study.data, ["nextqa"]), _measures(study, video_meta)
+    files = rescore(predictions, study.data, ["nextqa"])
+    measures = _measures(study, video_meta)
     return {file.name: Marks(file.right, file.videos, *measures, True) for file in files}
 
 # %% ../../nbs/reproduce/complexity.ipynb #dade63dc

@@ -32,7 +32,8 @@ def milliseconds(work: Callable[[], object], device: torch.device, repeats: int)
         torch.cuda.synchronize(device)
         return time.perf_counter()
 
-    warmup, times = 1 if device.type == "cpu" else 10, []
+    warmup = 1 if device.type == "cpu" else 10
+    times = []
     for _ in range(warmup + repeats):
         start = clock()
         work()

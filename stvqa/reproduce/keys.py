@@ -20,7 +20,7 @@ from types import CodeType
 from typing import Any
 
 import stvqa
-from ..data.sources import DatasetFiles
+from ..data.data_source import DataSource
 from ..errors import listing
 from .output_dirs import digest
 from ..training.fingerprints import checksums
@@ -106,7 +106,7 @@ def code_key(config: Any, modules: Iterable[str]) -> dict[str, str]:
             imports = imports.intersection(SOURCES)
         else:
             found[name], imports = _outside(name)
-        if name == "stvqa.training.videoqa":  # it imports every model, only to list them
+        if name in ("stvqa.training.videoqa", "stvqa.training.aligned"):  # they list every model
             imports = frozenset(each for each in imports if ".baselines." not in each)
         waiting |= imports - found.keys()
     return found
@@ -118,7 +118,7 @@ def _stamps(files: Iterable[Path]) -> tuple[Any, ...]:
 
 
 @cache
-def _split_digest(source: DatasetFiles, split: str, stamps: tuple[Any, ...]) -> str:
+def _split_digest(source: DataSource, split: str, stamps: tuple[Any, ...]) -> str:
     examples, features = source.load(split)
     return digest([checksums(examples, features).fingerprint, examples, features.info.frames])
 
@@ -141,9 +141,11 @@ def data_key(config: Any, splits: Sequence[str]) -> dict[str, str]:
     """A digest of each of `splits`, and of any other files that `config` reads."""
     key = {}
     stamps = _stamps(data_files(config))
-    if isinstance(config.data, DatasetFiles):
+    if isinstance(config.data, DataSource) and not config.data.simulated:
+        # A source that names no files may have changed since it was last read.
+        of_split = _split_digest if stamps else _split_digest.__wrapped__
         for split in splits:
-            key[split] = _split_digest(config.data, split, stamps + _stamps(files_at(split)))
+            key[split] = of_split(config.data, split, stamps + _stamps(files_at(split)))
     elif stamps:
         key["data.path"] = _files_digest(stamps)
     encoder = dict(paths_in(stated(config))).get("text.encoder", "")

@@ -23,7 +23,8 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     dropped = round(p * 2**16)
     if inplace or not (training and 0 < dropped < 2**16):
         return functional.dropout(input, p, training, inplace)
-    source, count = np.random.SFC64(int(torch.randint(2**62, ()))), input.numel()
+    source = np.random.SFC64(int(torch.randint(2**62, ())))
+    count = input.numel()
     bits = source.random_raw(count // 4 + 1).view(np.uint16)[:count].reshape(input.shape)
     kept = torch.as_tensor(bits >= dropped).view(torch.uint8)  # which converts faster than bool
     return input * kept.to(input.dtype).div_(1 - p)

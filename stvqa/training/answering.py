@@ -14,22 +14,27 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.batches import Batcher
 from ..data.examples import Example
+from ..speed.batches import Batcher
+from ..speed.packing import forward_packed
 from .loop import prefetch
 from .task import Batch, Records, Shard
-from ..videoqa.model import Rationale, VideoQAOutput
+from ..videoqa.backbone import Rationale
+from ..videoqa.model import VideoQAOutput
 
-# %% ../../nbs/training/answering.ipynb #a96fd463
+# %% ../../nbs/training/answering.ipynb #5694a873
 def blanked(batch: Batch, rationale: Rationale) -> dict[str, Batch]:
     """The batch with only the rationale `kept`, and with the rationale's frames `removed`."""
-    frames, objects = rationale.frames[..., None] > 0.5, rationale.objects > 0.5
-    objects = objects if objects.shape == batch["object_mask"].shape else frames
-    return {
-        name: batch
-        | {"frames": batch["frames"] * shown, "object_mask": batch["object_mask"] & seen}
-        for name, shown, seen in [("kept", frames, objects), ("removed", ~frames, ~frames)]
-    }
+    frames = rationale.frames[..., None] > 0.5
+    objects = rationale.objects > 0.5
+    if objects.shape != batch["object_mask"].shape:  # the model selects no objects
+        objects = frames
+
+    def showing(frames: Tensor, objects: Tensor) -> Batch:
+        shown = {"frames": batch["frames"] * frames, "object_mask": batch["object_mask"] & objects}
+        return batch | shown
+
+    return {"kept": showing(frames, objects), "removed": showing(~frames, ~frames)}
 
 # %% ../../nbs/training/answering.ipynb #2df731f6
 def ranking(logits: Tensor, labels: Sequence[str], question: str, most: int) -> list[int]:
@@ -60,7 +65,9 @@ def answer_all(
     probabilities: bool = False,
 ) -> Records:
     """Records of this shard's examples, `size` at a time. `answers` is the vocabulary, if any."""
-    device, examples, records = next(model.parameters()).device, batcher.examples, {}
+    device = next(model.parameters()).device
+    examples = batcher.dataset.examples
+    records = {}
     order = sorted(range(len(examples)), key=lambda number: examples[number].video)
     starts = range(0, len(order), size)[shard.part]
     batcher.encode()
@@ -76,20 +83,20 @@ def answer_all(
     # Compiled layers would be compiled again for inference; large batches gain little from it.
     with (
         torch.compiler.set_stance("force_eager"),
-        torch.random.fork_rng([device] * (device.type == "cuda")),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
     ):
         for start, batch in zip(starts, batches, strict=True):
             torch.manual_seed(start)  # only random selection draws anything
             batch = {name: x.to(device, non_blocking=True) for name, x in batch.items()}
             asked = [examples[number] for number in order[start : start + size]]
-            answer = model(batch)
+            answer = forward_packed(model, batch)
             columns = {"prediction": best(asked, answer), "answer": [e.answer for e in asked]}
             if probabilities:
                 columns["probability"] = answer.logits.softmax(1).amax(1).tolist()
             if answer.rationale is not None:
                 columns |= _rationale_columns(asked, batch, answer.rationale)
                 for name, edited in blanked(batch, answer.rationale).items() if blank else ():
-                    columns[name] = best(asked, model(edited))
+                    columns[name] = best(asked, forward_packed(model, edited))
             for row, example in enumerate(asked):
                 records[example.key] = {name: column[row] for name, column in columns.items()}
     return records

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from ..cog.detector import SimulatedFeatures
+from ..data.data_source import Generated
 from ..data.examples import Example, Features
 from ..data.spans import parse_span
 from ..storage import replacing
@@ -33,23 +33,24 @@ def checksums(examples: Sequence[Example], features: Features) -> Checksums:
     facts = [(e.video, e.question, e.options, e.answer) for e in examples]
     total = sha256(repr(facts).encode())
     identities = set()
+    generated = features if isinstance(features, Generated) else None
     videos = sorted({example.video for example in examples})
     for video in tqdm(videos, "checking features", leave=False, delay=2, disable=None):
-        arrays = _arrays(features, video)
+        arrays = _arrays(features, generated, video)
         for array in arrays:
             total.update(repr(array.shape).encode())
             total.update(np.ascontiguousarray(array).data)
         whole = parse_span(video).video
         if whole != video and whole in features.videos:
-            arrays = _arrays(features, whole)
+            arrays = _arrays(features, generated, whole)
         identities.add(int.from_bytes(sha256(arrays[0].tobytes()).digest()[:8]))
     return Checksums(total.hexdigest(), identities)
 
 
-def _arrays(features: Features, video: str) -> list[NDArray[Any]]:
+def _arrays(features: Features, generated: Generated | None, video: str) -> list[NDArray[Any]]:
     """All that a model reads of `video`, with its frames first."""
-    if isinstance(features, SimulatedFeatures):  # their last bits depend on the machine
-        return [features.objects[features.videos[video]]]
+    if generated:
+        return [generated.scene(video)]
     read = features.read([video])
     return [read.frames.astype(np.float32), read.objects, read.boxes, read.object_mask, read.sizes]
 

@@ -14,8 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from ..data.annotations import SPLITS, find_annotations
-from ..data.sources import DatasetFiles
+from ..data.data_source import DataSource
 from ..data.tables import TABLE_SUFFIXES, read_json
 from ..errors import InputError
 from ..settings import bundled
@@ -51,17 +50,11 @@ def files_at(place: str | Path) -> Iterator[Path]:
 
 def data_files(config: Any) -> Iterator[Path]:
     """The files of questions and features that the settings `config` point to."""
-    source = config.data
     for name, path in paths_in(stated(config)):
         if name in DATA_PATHS and name != "data.folder":
             yield from files_at(path)
-    if isinstance(source, DatasetFiles):
-        folder = Path(str(source.located().folder))
-        for split in SPLITS:
-            with suppress(InputError):
-                yield find_annotations(folder, source.dataset, split)
-        yield from folder.glob("features*.h5")
-        yield from folder.glob("QA/*/*.json")  # Causal-VidQA's
+    if isinstance(config.data, DataSource):
+        yield from config.data.files()
 
 # %% ../../nbs/training/outputs.ipynb #d4d2ce72
 def check_predictions_file(path: Path, inputs: Iterable[Path]) -> None:

@@ -9,40 +9,82 @@ __all__ = ['Settings', 'override', 'full_name']
 import difflib
 import math
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from ..errors import InputError, listing
+from ..plugins import Pluggable, class_name, dump, import_class, restore, sockets
 from .runs import flatten
 
 Settings = TypeVar("Settings")
 
-# %% ../../nbs/training/overrides.ipynb #1f226343
+# %% ../../nbs/training/overrides.ipynb #ae1c9554
 def override(config: Settings, changes: Mapping[str, Any]) -> Settings:
     """`config` with `changes`. A new `model.name` keeps the settings that both models have."""
-    for key, value in sorted(changes.items(), key=lambda item: not item[0].endswith("name")):
-        flat, values = flatten(config), asdict(config)  # type: ignore[call-overload]
+    pending = {key.strip().lower().replace("-", "_"): value for key, value in changes.items()}
+    config = _plug_in(config, pending)
+    for key, value in sorted(pending.items(), key=lambda item: not item[0].endswith("name")):
+        flat = flatten(config)
         key = full_name(key, flat)
-        *parents, last = key.split(".")
-        section = values
-        for parent in parents:
-            section = section[parent]
-        section[last] = _parsed(value, flat[key])
-        try:
-            config = TypeAdapter(type(config)).validate_python(values)
-        except ValidationError as error:
-            raise InputError(f"{key} cannot be {value!r}. {error.errors()[0]['msg']}.") from None
-        if isinstance(number := flatten(config)[key], float) and not math.isfinite(number):
+        config = _with(config, key, _parsed(value, flat[key]), value)
+        number = flatten(config)[key]
+        if isinstance(number, float) and not math.isfinite(number):
             raise InputError(f"{key} cannot be {value!r}. Give a finite number.")
     return config
+
+
+def _with(config: Settings, key: str, value: Any, typed: Any) -> Settings:
+    """`config` with `value` at the dotted `key`. The user wrote it as `typed`."""
+    values = dump(config)
+    *parents, last = key.split(".")
+    section = values
+    for parent in parents:
+        section = section[parent]
+    section[last] = value
+    try:
+        changed: Settings = restore(type(config), values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"]
+        if fault["type"] == "missing":
+            cause = f"Its setting {fault['loc'][-1]} needs a default"
+        raise InputError(f"{key} cannot be {typed!r}. {cause}.") from None
+    return changed
+
+# %% ../../nbs/training/overrides.ipynb #1e7f8bf4
+def _plug_in(config: Settings, pending: dict[str, Any]) -> Settings:
+    """Apply, and take out of `pending`, the changes that name a class."""
+    for name, mark, old in sockets(config):
+        for key in pending:
+            if name == key or name.endswith(f".{key}"):
+                typed = pending.pop(key)
+                config = _with(config, name, _part(name, typed, mark, old), typed)
+                return _plug_in(config, pending)  # the new part may take plug-ins of its own
+    return config
+
+
+def _part(name: str, value: Any, mark: Pluggable, old: Any) -> Any:
+    value = _parsed(value, None)
+    if isinstance(value, str):
+        if ":" not in value and mark.built_in:
+            raise InputError(
+                f"{name} takes a class of your own, as module:Class. For one of ours, "
+                "set model.name or choose another preset."
+            )
+        value = import_class(value, mark.base)
+    if isinstance(value, mark.base) or (value is None and mark.optional):
+        return value
+    if not (isinstance(value, type) and issubclass(value, mark.base)):
+        raise InputError(f"{name} cannot be {value!r}. Give a subclass of {mark.base.__name__}.")
+    inherited = set(fields(value)) & set(fields(old) if old else ())
+    return {"class": class_name(value)} | {f.name: getattr(old, f.name) for f in inherited}
 
 # %% ../../nbs/training/overrides.ipynb #c1342b14
 def full_name(key: str, flat: Mapping[str, Any]) -> str:
     """The one setting that `key` names."""
-    key = key.strip().lower().replace("-", "_")
     matches = [key] if key in flat else [name for name in flat if name.endswith(f".{key}")]
     if len(matches) > 1:
         raise InputError(f"{key} could be {' or '.join(matches)}. Give the whole name.")

@@ -17,8 +17,9 @@ from ..errors import InputError
 from .cog import PRESETS as COG_PRESETS
 from .overrides import override
 from .task import Training
+from .variants import ALL_RELEASED
 from .videoqa import VideoQAConfig
-from ..transtr.model import ALL_RELEASED, TranSTRConfig
+from ..transtr.model import TranSTRConfig
 from ..transtr.rationalization import Selector
 from ..videoqa.text import TextConfig
 
@@ -115,10 +116,8 @@ def preset(name: str, changes: Mapping[str, Any] | None = None) -> Any:
     if name.lower() not in PRESETS:
         raise InputError(f"There is no preset {name}. The presets are {', '.join(PRESETS)}.")
     config = override(PRESETS[name.lower()], changes or {})
-    if isinstance(config, VideoQAConfig) and config.text.cache:  # it is loaded again, by this name
+    if not isinstance(config, VideoQAConfig):
+        return config
+    if config.text.cache:  # it is loaded again, by this name
         config = override(config, {"text.encoder": encoder_name(config.text.encoder)})
-    return (
-        replace(config, data=config.data.located())
-        if isinstance(config.data, DatasetFiles)
-        else config
-    )
+    return replace(config, data=config.data.located())

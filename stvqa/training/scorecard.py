@@ -13,7 +13,6 @@ from typing import Any
 from ..cog.generator import VARIANTS
 from ..cog.vocabulary import ANSWERS
 from ..data.annotations import SPLITS
-from ..data.sources import DatasetFiles
 from ..evaluation.accuracy import comparable
 from .cog import CogTask
 from .fingerprints import checksums
@@ -28,25 +27,13 @@ def scorecard(run: Run, data: str, records: Records) -> Scores:
     """The scores of `records`, which `run` gave on `data`, with what they are of."""
     scores = run.task.score(records, data)
     if isinstance(run.task, VideoQATask):
-        scores = _source(run.config.data, data) | scores | _caveats(run.task, data)
+        scores = run.config.data.about(data) | scores | _caveats(run.task, data)
     elif isinstance(run.task, CogTask):
         scores = _about_cog(run.task, data, records) | scores
     notes = [*scores.pop("notes", []), *_notes(run, data, scores)]
     return scores | ({"notes": notes} if notes else {})
 
 # %% ../../nbs/training/scorecard.ipynb #afab62a8
-def _source(source: Any, data: str) -> Scores:
-    if not isinstance(source, DatasetFiles):
-        return {"dataset": getattr(source, "dataset", type(source).__name__), "split": data}
-    annotations = source.annotations(data)
-    split = data
-    if data not in SPLITS:
-        split = annotations.scored_split() or annotations.splits[0] or "all rows"
-    about = {"dataset": source.dataset, "file": str(annotations.table.path.absolute())}
-    about["split"] = split
-    return about | ({"skipped": len(source.skipped(data))} if source.skip_missing else {})
-
-
 def _about_cog(task: CogTask, data: str, records: Records) -> Scores:
     source = task.config.data
     is_split = data in SPLITS

@@ -41,7 +41,8 @@ class Selector:
 # %% ../../nbs/transtr/rationalization.ipynb #2aa5353c
 def count_once(slots: Tensor) -> tuple[Tensor, Tensor]:
     """For ordered `slots` (B, K, N): the weights w, and how far each slot holds a new token."""
-    overlap, filled = (slots[:, :, None] * slots[:, None]).sum(-1), slots.sum(-1)
+    overlap = (slots[:, :, None] * slots[:, None]).sum(-1)
+    filled = slots.sum(-1)
     others = overlap.sum(-1) - overlap.diagonal(0, 1, 2)
     same_as_previous = nn.functional.pad(overlap.diagonal(-1, 1, 2), (1, 0))
     return filled / (1 + others), filled - same_as_previous
@@ -70,8 +71,9 @@ class Rationalizer(nn.Module):
 
     def __init__(self, sizes: Sizes, k: int | None, selector: Selector, full: bool = False) -> None:
         super().__init__()
-        self.k, self.selector = k, selector
-        self.block = AttentionBlock(sizes, inner=True, cross=True, full=full)
+        self.k = k
+        self.selector = selector
+        self.block = AttentionBlock(sizes, self_attn=True, cross_attn=True, ffn=full)
 
     def forward(
         self,
@@ -82,15 +84,27 @@ class Rationalizer(nn.Module):
         positions: Tensor | None = None,
     ) -> Selection:
         """Select from `tokens` (B·G, N, D): G groups of them for each question (B, L, D)."""
-        tokens, z = self.block(tokens, mask, words, word_mask, positions, mapped=True)  # Eq. 1, 2
-        tokens, scores = tokens * mask[..., None], z.detach().amax(-1) * mask
+        tokens, z = self.block(  # Eq. 1, 2
+            tokens, mask, words, word_mask, positions, need_weights=True
+        )
+        tokens = tokens * mask[..., None]
+        real = mask.to(z.dtype)
+        everything = Selection(tokens, real, real, None, z.amax(-1) * mask, z)
         if self.k is None:
-            return Selection(tokens, mask.to(z.dtype), mask.to(z.dtype), None, scores, z)
+            return everything
 
         word_mask = word_mask.repeat_interleave(len(z) // len(words), dim=0)
         pairs = z.masked_fill(~(mask[:, :, None] & word_mask[:, None]), -torch.inf).flatten(1)
         picks = self.selector.choose(pairs, min(self.k, pairs.shape[1]), self.training)  # Eq. 3
         slots = picks.unflatten(2, z.shape[1:]).sum(-1)  # from (token, word) pairs to tokens
-        filled = slots.detach().sum(-1)
-        weights, new = count_once(slots.detach()) if self.selector.distinct else (filled, filled)
-        return Selection(slots @ tokens, weights, new, slots, scores, z)
+        return self.keep(everything, slots)
+
+    def keep(self, everything: Selection, slots: Tensor) -> Selection:
+        """What `slots` (B, K, N) hold of a selection that kept every token."""
+        if self.selector.distinct:
+            weights, new = count_once(slots.detach())
+        else:
+            weights = slots.detach().sum(-1)
+            new = weights
+        tokens = slots @ everything.tokens
+        return everything._replace(tokens=tokens, weights=weights, new=new, slots=slots)

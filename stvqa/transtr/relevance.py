@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..devices import wide_unless
+from ..layers.pooling import masked_softmax
 from .rationalization import Selection, Selector
 
 # %% ../../nbs/transtr/relevance.ipynb #85a9400c
@@ -46,13 +47,23 @@ class Ranker(nn.Module):
             by_question = tokens.to(dtype).reshape(len(words), -1, tokens.shape[2])
             by_word = (by_question @ queries.mT).view(*mask.shape, -1).to(dtype)
             scores = by_word.sum(-1)
-            shares = scores.masked_fill(~mask, torch.finfo(dtype).min).softmax(-1) * mask
-            if self.k is None:
-                return Selection(tokens, shares, mask.to(dtype), None, shares, by_word)
-            k = min(self.k, tokens.shape[1])
-            slots = self.selector.choose(scores.masked_fill(~mask, -torch.inf), k, self.training)
-            weights = functional.normalize((slots * shares[:, None]).sum(-1), p=1, dim=-1)
-        return Selection(slots @ tokens, weights, slots.detach().sum(-1), slots, shares, by_word)
+            shares = masked_softmax(scores, mask)
+        everything = Selection(tokens, shares, mask.to(dtype), None, shares, by_word)
+        if self.k is None:
+            return everything
+        k = min(self.k, tokens.shape[1])
+        slots = self.selector.choose(scores.masked_fill(~mask, -torch.inf), k, self.training)
+        return self.keep(everything, slots)
+
+    def keep(self, everything: Selection, slots: Tensor) -> Selection:
+        """What `slots` (B, K, N) hold of a selection that kept every token."""
+        shares = (slots * everything.scores[:, None]).sum(-1)
+        return everything._replace(
+            tokens=slots @ everything.tokens,
+            weights=functional.normalize(shares, p=1, dim=-1),
+            new=slots.detach().sum(-1),
+            slots=slots,
+        )
 
 # %% ../../nbs/transtr/relevance.ipynb #9ad0b7de
 def matching_loss(queries: Tensor, tokens: Tensor, mask: Tensor) -> Tensor:

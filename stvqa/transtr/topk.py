@@ -62,7 +62,8 @@ class _Perturbed(torch.autograd.Function):
         samples, n = noise.shape
         picks = (_picks_on_cpu if scores.is_cpu else _picks)(scores, sigma * noise, k)  # (B, S, K)
         met = noise.expand(len(scores), -1, -1).gather(2, picks.clamp(max=n - 1))
-        picks, met = picks.mT, met.mT  # (B, K, S)
+        picks = picks.mT  # (B, K, S)
+        met = met.mT
         ctx.save_for_backward(_tally(picks, met, n) / (samples * sigma))
         return _tally(picks, torch.ones_like(met), n) / samples
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.attention import AttentionBlock, Sizes
-from ..transtr.reasoning import weighted_mean
+from ..layers.pooling import weighted_mean
 
 # %% ../../nbs/videoqa/decoder.ipynb #37efc59e
 class ChoiceDecoder(nn.Module):
@@ -18,10 +18,12 @@ class ChoiceDecoder(nn.Module):
 
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
-        self.block = AttentionBlock(sizes, inner=True, cross=True, full=True)
+        self.block = AttentionBlock(sizes, self_attn=True, cross_attn=True, ffn=True)
         self.linear = nn.Linear(sizes.width, 1)
 
-    def forward(self, options: Tensor, mask: Tensor, memory: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self, options: Tensor, mask: Tensor | None, memory: Tensor, weights: Tensor
+    ) -> Tensor:
         decoded, _ = self.block(options, mask, memory, weights)  # Eq. 6
         return read_out(self.linear, decoded)[..., 0]  # Eq. 7
 
@@ -42,7 +44,7 @@ class OpenDecoder(nn.Module):
     def __init__(self, sizes: Sizes, answers: int | None, learned: bool = True) -> None:
         super().__init__()
         self.query = nn.Parameter(torch.randn(sizes.width)) if learned else None
-        self.block = AttentionBlock(sizes, inner=True, cross=True, full=True)
+        self.block = AttentionBlock(sizes, self_attn=True, cross_attn=True, ffn=True)
         self.linear = None if answers is None else nn.Linear(sizes.width, answers)
 
     def forward(self, question: Tensor, memory: Tensor, weights: Tensor) -> Tensor:
