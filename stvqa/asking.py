@@ -203,7 +203,7 @@ class VideoQA:
 def _rows_of(source: DatasetFiles, file: str, split: str | None) -> tuple[DatasetFiles, str]:
     """A source, and what to load from it for the `split` rows of `file`."""
     splits = source.annotations(file).splits
-    if split is None and len(splits) == 1:
+    if split is None and len(splits) <= 1:
         return source, file
     if split is None or split not in splits:
         found = listing(name for name in splits if name) or "none"

@@ -149,7 +149,7 @@ def test_too_little_validation_data_keeps_the_last_weights(project, own_data, qu
     assert summary["best_step"] == 40 and "last weights were kept" in summary["notes"][0]
     state = torch.load("run/state.pt", weights_only=True)
     torch.testing.assert_close(open_run("run").model().state_dict(), state["model"])
-    assert state["position"]["share"] == 1
+    assert state["position"]["lr_scale"] == 1
     assert json.loads(Path("run/summary.json").read_text())["notes"] == summary["notes"]
 
 

@@ -131,9 +131,9 @@ def test_batches_are_prepared_on_one_core_and_the_model_keeps_its_own():
 def test_an_epoch_shows_every_example(own_data):
     task = preset("custom", own_data).task()
     task.prepare(torch.device("cpu"))
-    task.batchers["train"].targets = np.arange(22)
+    task.batchers["train"].dataset.labels = list(range(22))
     for epoch in (0, 1):
-        seen = torch.cat([task.batch(5 * epoch + n, Shard())["target"] for n in range(5)])
+        seen = torch.cat([task.batch(5 * epoch + n, Shard())["labels"] for n in range(5)])
         assert set(seen.tolist()) == set(range(22))
 
 
@@ -144,7 +144,7 @@ def test_the_tuned_and_plain_paths_agree(own_data, precision, tolerance):
         config = preset("custom", own_data | changes)
         task = config.task()
         task.prepare(torch.device("cpu"))
-        task.batchers["train"].coarse = 8 if config.training.tuned else 1  # as on a GPU
+        task.batchers["train"].multiple = 8 if config.training.tuned else 1  # as on a GPU
         torch.manual_seed(0)
         model = override(config, {"k_frames": None, "k_objects": None}).task().build_model().eval()
         trainer = Trainer(model, task, config.training)

@@ -91,13 +91,19 @@ def test_permuting_options_permutes_logits(variant):
 @pytest.mark.parametrize("variant", [name for name in DETERMINISTIC if "decoder" not in name])
 def test_options_cannot_influence_selection(variant):
     setup = Setup(VARIANTS[variant])
-    first, second = setup(EXAMPLES), setup([replace(e, options=("no", "dog"), answer=0) for e in EXAMPLES])
+    first, second = (
+        setup(EXAMPLES),
+        setup([replace(e, options=("no", "dog"), answer=0) for e in EXAMPLES]),
+    )
     torch.testing.assert_close(first.rationale, second.rationale)
 
 
 def test_without_the_decoder_options_do_influence_selection():
     setup = Setup(ABLATIONS["w/o decoder"])
-    first, second = setup(EXAMPLES), setup([replace(e, options=("no", "dog"), answer=0) for e in EXAMPLES])
+    first, second = (
+        setup(EXAMPLES),
+        setup([replace(e, options=("no", "dog"), answer=0) for e in EXAMPLES]),
+    )
     assert not torch.allclose(first.rationale.frame_scores, second.rationale.frame_scores)
 
 

@@ -16,6 +16,7 @@ import torch
 from ..data.examples import Example
 from ..devices import autocast, pick_device
 from .jobs import remembered
+from ..speed.packing import forward_packed
 from ..training.runs import open_run
 from ..training.videoqa import VideoQATask
 
@@ -46,10 +47,10 @@ def critical_counts(run: Path, root: Path) -> dict[str, list[float]]:
             opened.model(device),
             opened.task.batcher(*opened.task.load("test"), "test"),
         )
-        for numbers in torch.arange(len(batcher.examples)).split(128):
+        for numbers in torch.arange(len(batcher.dataset)).split(128):
             batch = {name: x.to(device) for name, x in batcher(numbers.tolist()).items()}
             with autocast(device, opened.precision):
-                frames, _, objects = (x > 0.5 for x in model(batch).rationale[:3])
+                frames, _, objects = (x > 0.5 for x in forward_packed(model, batch).rationale[:3])
             kept, seen = frames.sum(1), batch["object_mask"] & frames[..., None]
             every = torch.full_like(kept, frames.shape[1])
             parts.append(

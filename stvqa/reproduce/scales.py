@@ -16,6 +16,7 @@ from typing import Any, get_args
 from ..cog.detector import CogLong
 from ..cog.long import QuestionType
 from ..data.annotations import SOURCES
+from ..data.data_source import DataSource
 from ..data.sources import DatasetFiles
 from ..errors import InputError
 from ..training.overrides import override
@@ -81,6 +82,8 @@ def data_name(config: Any) -> str:
         return "drawn clips" if STAND_IN in Path(config.data.folder or "").parts else "MSRVTT-1k"
     if isinstance(config.data, DatasetFiles):
         return NAMES.get(config.data.dataset, config.data.dataset)
+    if isinstance(config.data, DataSource):  # a plug-in
+        return type(config.data).__name__
     return "COG files" if config.data.path else f"COG {config.data.variant.capitalize()}"
 
 # %% ../../nbs/reproduce/scales.ipynb #7bda25f8
@@ -107,10 +110,11 @@ COG_MODELS = {
 
 def labelled(models: Mapping[str, str], scale: str) -> dict[str, str]:
     """`models`, under names that say which of them have guidance only because of the scale."""
-    return {
-        name + ", guided" * (scale != "paper" and not preset(source).guidance): source
-        for name, source in models.items()
-    }
+    named = {}
+    for name, source in models.items():
+        gains_guidance = scale != "paper" and not preset(source).guidance
+        named[f"{name}, guided" if gains_guidance else name] = source
+    return named
 
 
 def hard(scale: str) -> dict[str, Any]:

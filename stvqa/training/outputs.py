@@ -19,13 +19,15 @@ from ..data.tables import TABLE_SUFFIXES, read_json
 from ..errors import InputError
 from ..settings import bundled
 from ..storage import check_output
+from .hub import in_hub_cache
 from .paths import DATA_PATHS, paths_in
 from .runs import Run, stated
 
 # %% ../../nbs/training/outputs.ipynb #659c8f2f
 def usual_file(run: Run, data: str, is_changed: bool) -> Path | None:
     """The file in `run` for predictions on `data`; None if the run is not ours to write in."""
-    if run.folder.is_relative_to(bundled("data/checkpoints")) or not os.access(run.folder, os.W_OK):
+    is_shipped = run.folder.is_relative_to(bundled("data/checkpoints"))
+    if is_shipped or in_hub_cache(run.folder) or not os.access(run.folder, os.W_OK):
         return None
     if is_changed or data not in ("train", "test"):  # val.json is training's own record
         source = repr((data if data == "val" else Path(data).resolve(), run.config))

@@ -8,6 +8,7 @@ __all__ = ['FORMAT', 'MAY_CHANGE', 'environment', 'flatten', 'Run', 'open_run', 
            'check_folder', 'claim_folder']
 
 # %% ../../nbs/training/runs.ipynb #3c536c27
+import importlib
 import os
 import platform
 import shutil
@@ -31,6 +32,7 @@ from ..errors import InputError, listing
 from ..plugins import class_name, dump, find_class, restore
 from ..settings import bundled
 from ..storage import write_json
+from .hub import fetch_run
 from .migration import former_folder
 from stvqa.training.paths import (
     DATA_PATHS,
@@ -111,11 +113,11 @@ def open_run(name: str | Path) -> Run:
 
 def _kind_of(record: dict[str, Any]) -> type[RunConfig]:
     """The class of a run's settings: one of our two, or a plug-in that the user has imported."""
-    if record["kind"] == "VideoQAConfig":
-        import stvqa.training.videoqa  # noqa: F401 (both of these import this module)
-    elif record["kind"] == "CogConfig":
-        import stvqa.training.cog  # noqa: F401
-    return find_class(str(record["kind"]), RunConfig)
+    name = str(record["kind"])
+    ours = {"VideoQAConfig": "stvqa.training.videoqa", "CogConfig": "stvqa.training.cog"}
+    if name in ours:
+        importlib.import_module(ours[name])
+    return find_class(name, RunConfig)
 
 
 def _answering_precision(config: RunConfig) -> str:
@@ -123,7 +125,7 @@ def _answering_precision(config: RunConfig) -> str:
 
 # %% ../../nbs/training/runs.ipynb #e1b27d33
 def find_run(name: str | Path) -> Path:
-    """The folder that `name` means. A folder of yours wins over a shipped checkpoint."""
+    """The folder that `name` means. Yours wins over a shipped checkpoint, and that over the Hub."""
     shipped = {
         path.parent.name: path.parent for path in bundled("data").glob("checkpoints/*/run.json")
     }
@@ -131,6 +133,8 @@ def find_run(name: str | Path) -> Path:
         return Path(name)
     if str(name) in shipped:
         return shipped[str(name)]
+    if downloaded := fetch_run(name):
+        return downloaded
     raise InputError(
         f"{name} is not a run folder (it has no run.json). Give the --out folder of "
         f"`stvqa train`, or a shipped checkpoint: {listing(sorted(shipped))}."

@@ -1,0 +1,230 @@
+"""A user's own classes, and a user's own loop."""
+
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader
+
+import stvqa
+from stvqa.api import evaluate, train
+from stvqa.data.dataset import collate
+from stvqa.errors import InputError
+from stvqa.reproduce.comparison import compare
+from stvqa.reproduce.study import Study
+from stvqa.training.overrides import override
+from stvqa.training.presets import preset
+from stvqa.training.runs import flatten, open_run
+from stvqa.transtr.frame_selectors import FrameSelector, as_slots
+from stvqa.transtr.topk import perturbed_topk
+
+MODULE = """
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from stvqa.cog.detector import CogLong
+from stvqa.data.data_source import DataSource
+from stvqa.transtr.frame_selectors import FrameSelector
+from stvqa.videoqa.backbone import Backbone, Evidence
+from stvqa.videoqa.model import ModelConfig
+
+Path("imported").touch()
+
+
+@dataclass(frozen=True)
+class Latest(FrameSelector):
+    skip: int = 0
+
+    def select(self, frames, k):
+        return frames.times.topk(k + self.skip).indices[:, self.skip :]
+
+
+class WordsOnly(Backbone):
+    def forward(self, video, words, word_mask):
+        return Evidence(words, word_mask.float())
+
+
+@dataclass(frozen=True)
+class WordsOnlyConfig(ModelConfig):
+    def backbone(self, info):
+        return WordsOnly()
+
+
+@dataclass(frozen=True)
+class Few(DataSource):
+    count: int = 4
+
+    def load(self, split):
+        return CogLong(train=self.count, val=self.count, test=self.count).load(split)
+"""
+TINY = {"data.train": 8, "data.val": 4, "data.test": 4, "batch": 4, "steps": 2}
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    """The name of a module of plug-ins in the working folder, which is not imported yet."""
+    name = f"mine_{tmp_path.name}"
+    (tmp_path / f"{name}.py").write_text(MODULE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    return name
+
+
+def test_plug_ins_work_in_every_command(mine, command):
+    common = "--set", f"data={mine}:Few", "--set", "count=6", "--set", "steps=2"
+    selector = "--set", "skip=1", "--set", f"frame_selector={mine}.py:Latest"
+    assert not command("train", "coglong", "--out", "a", *common, *selector)[0]
+    backbone = "--set", f"model={mine}:WordsOnlyConfig"
+    for _ in range(2):  # the second time, it finds the run finished
+        assert not command("train", "coglong", "--out", "b", *common, *backbone)[0]
+    assert open_run("b").config.model.width == preset("coglong").model.width
+
+    scores = json.loads(command("evaluate", "a", "--json")[1])
+    assert (scores["dataset"], scores["count"]) == ("Few", 6)
+    options = "--option", "red", "--option", "blue"
+    answer = json.loads(command("ask", "a", "test0", "color ?", *options, "--json")[1])
+    assert [frame["frame"] for frame in answer["frames"]] == [26, 27, 28, 29, 30]
+    assert f"{mine}:Latest" in command("compare", "a", "b")[1]
+    assert not command("export", "a", "--out", "copy")[0]
+    assert evaluate("copy")["accuracy"] == scores["accuracy"]
+
+
+def test_a_run_imports_nothing_unless_asked(mine, monkeypatch):
+    train("coglong", "run", TINY | {"frame_selector": f"{mine}:Latest"}, progress=False)
+    Path("imported").unlink()
+    monkeypatch.setenv("PYTHONPATH", str(Path(stvqa.__file__).parent.parent))
+    command = [sys.executable, "-m", "stvqa", "evaluate", "run"]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode and f"--import {mine}" in refused.stderr
+    assert "Traceback" not in refused.stderr and not Path("imported").exists()
+    assert not subprocess.run([*command, "--import", mine], capture_output=True).returncode
+
+
+@pytest.mark.parametrize("name", ["pathlib:Path", "stvqa.errors:InputError", "this:X", "", 3])
+@pytest.mark.parametrize("place", ["kind", "model", "data"])
+def test_a_run_can_name_only_a_known_subclass(tmp_path, place, name):
+    record = json.loads(
+        Path(__file__).with_name("fixtures").joinpath("run_v1/run/run.json").read_text()
+    )
+    if place == "kind":
+        record["kind"] = name
+    else:
+        record["settings"][place]["class"] = name
+    (tmp_path / "run.json").write_text(json.dumps(record))
+    with pytest.raises(InputError, match="has no class|never imports"):
+        open_run(tmp_path)
+    assert "this" not in sys.modules
+
+
+class Scorer(nn.Module):
+    def __init__(self, frame_width):
+        super().__init__()
+        self.linear = nn.Linear(frame_width, 1)
+
+    def forward(self, frames, k):
+        return perturbed_topk(self.linear(frames.features)[..., 0], k, samples=8, sigma=1.0)
+
+
+@dataclass(frozen=True)
+class Learned(FrameSelector):
+    def build(self, frame_width, width):
+        return Scorer(frame_width)
+
+
+def test_a_selector_with_weights_learns_and_is_saved(tmp_path):
+    changes = TINY | {"frame_selector": Learned(), "weight_decay": 0}
+    torch.manual_seed(0)
+    before = preset("coglong", changes).task().build_model().backbone.frame_selector.linear.weight
+    train("coglong", tmp_path, changes, progress=False)
+    after = stvqa.load(tmp_path).model.backbone.frame_selector.linear.weight
+    assert 0 < (after - before).abs().max() < 0.01
+
+
+def test_a_plug_in_gets_its_row_in_a_study(mine):
+    study = Study("rows", scale="smoke", out="out")
+    variants = {"ours": {}, "latest": {"model.frame_selector": f"{mine}:Latest"}}
+    outcomes = study.outcomes(variants)
+    assert [row["variant"] for row in compare(outcomes, "ours")] == ["ours", "latest"]
+    kept = {tuple(record["frames"]) for record in outcomes["latest"][0].records.values()}
+    assert len(kept) == 1
+
+
+def test_a_selector_can_be_changed_and_taken_out_again():
+    config = preset("coglong", {"frame_selector": "Uniform"})
+    assert flatten(config)["model.frame_selector.class"] == "Uniform"
+    assert override(config, {"frame_selector": "none"}) == preset("coglong")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": "blind"}, "model.name"),
+        ({"model": Learned}, "subclass of ModelConfig"),
+        ({"data": "no_such_module:Mine"}, "cannot be imported"),
+        ({"data": "absent.py:Mine"}, "no file absent.py"),
+        ({"frame_selector": "json:JSONDecoder"}, "inherits from FrameSelector"),
+    ],
+)
+def test_a_wrong_plug_in_is_named(changes, message):
+    with pytest.raises(InputError, match=message):
+        preset("coglong", changes)
+
+
+@given(st.lists(st.integers(-1, 5), min_size=1, max_size=8))
+def test_frame_numbers_become_slots_in_time_order(numbers):
+    slots = as_slots(torch.tensor([numbers]), torch.rand(1, 6))[0]
+    assert slots.nonzero()[:, 1].tolist() == sorted(number for number in numbers if number >= 0)
+    with pytest.raises(InputError, match="whole numbers"):
+        as_slots(torch.tensor([numbers]).float(), torch.rand(1, 6))
+
+
+@pytest.mark.parametrize("recipe", ["custom", "custom-paper"])
+@pytest.mark.parametrize("name", ["transtr", "blind", "mean-pooled", "mspan", "eigv", "vgt"])
+def test_a_loop_of_ones_own(own_data, tmp_path, monkeypatch, name, recipe):
+    monkeypatch.chdir(tmp_path / "data")
+    settings = {key: own_data[key] for key in own_data.keys() - {"k_frames", "samples"}}
+    train(recipe, tmp_path / "run", settings | {"model.name": name, "epochs": 1}, progress=False)
+
+    qa = stvqa.load(tmp_path / "run")
+    predictions = []
+    for batch in DataLoader(qa.dataset("train.csv", "features.h5"), 32, collate_fn=qa.collate):
+        qa.model(**batch).loss.backward()
+        predictions += qa.model(**batch).logits.argmax(1).tolist()
+
+    assert qa.model.word_projection.weight.grad.abs().sum() > 0
+    records = json.loads(Path(evaluate(tmp_path / "run", "train")["predictions"]).read_text())
+    examples = qa.dataset("train").examples
+    assert predictions == [records[example.key]["prediction"] for example in examples]
+
+
+def test_a_dataset_asks_which_split_is_meant_and_works_in_workers(own_data, tmp_path):
+    train("custom", tmp_path / "run", own_data | {"epochs": 1}, progress=False)
+    qa = stvqa.load(tmp_path / "run")
+    rows = [
+        f"v{n},what,0,a cat,bird,{split}" for n, split in enumerate(["train", "val", "test"] * 2)
+    ]
+    file = tmp_path / "all.csv"
+    file.write_text("\n".join(["video,question,answer,a0,a1,split", *rows]))
+    with pytest.raises(InputError, match="splits of .* are: train, val, test"):
+        qa.dataset(file)
+    dataset = qa.dataset(file, split="val")
+    assert [example.video for example in dataset.examples] == ["v1", "v4"]
+    (batch,) = DataLoader(dataset, 2, collate_fn=qa.collate, num_workers=1)
+    torch.testing.assert_close(batch, qa.collate([dataset[0], dataset[1]]))
+
+
+def test_a_model_says_which_input_it_lacks(own_data):
+    task = preset("custom-paper", own_data).task()
+    batch = next(iter(DataLoader(task.dataset(*task.load("val"), "val"), 2, collate_fn=collate)))
+    for name in ("objects", "boxes", "option_ids"):
+        with pytest.raises(ValueError, match=name):
+            task.build_model()(**{key: x for key, x in batch.items() if key != name})
