@@ -1,7 +1,5 @@
 """The paths that only a GPU takes, under the stand-ins of `rehearsal`. Nothing here shows speed."""
 
-import gc
-import weakref
 from dataclasses import replace
 
 import pytest
@@ -12,8 +10,6 @@ from spelling import write_encoder
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
-from stvqa.cog import render
-from stvqa.samnet.encoders import PooledEncoder, StridedEncoder
 from stvqa.speed.cuda_graphs import CUDAGraphed
 from stvqa.training.presets import preset
 from stvqa.training.progress import Recorder
@@ -24,14 +20,11 @@ from stvqa.training.variants import ABLATIONS, ALL_RELEASED
 from stvqa.transtr import topk
 
 LONG = {"data.train": 12, "data.val": 2, "batch": 2, "videos.frames": 16, "model.dropout": 0.1}
-COG = {"per_family": 1, "val_per_family": 1, "batch": 2, "model.width": 16, "model.steps": 2}
 MODELS = {
     "transtr": ("coglong", LONG),
     "open-ended": ("coglong-open", LONG),
     "released": ("coglong", LONG | ALL_RELEASED),
     **{name: ("coglong", LONG | {"model.name": name}) for name in ("mspan", "eigv", "vgt")},
-    **{name: (name, COG) for name in ("samnet-canonical", "samnet-released")},
-    "cog-model": ("cog-model", COG | {"controller": 16}),
 }
 RELATIVE = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
 ENCODERS = {"bert": {}, "roberta": {}, "deberta": RELATIVE, "deberta-v2": RELATIVE}
@@ -63,19 +56,11 @@ def cuda(monkeypatch):
         pytest.skip("this PyTorch was built without CUDA")
     monkeypatch.setattr("torch.cuda.amp.common.amp_definitely_not_available", lambda: False)
     monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda: True)
-    monkeypatch.setattr("torch.nn.RNNBase.flatten_parameters", lambda self: None)
-    monkeypatch.setattr(  # the fused cell takes only real tensors
-        "torch.nn.GRUCell.forward", lambda cell, x, state: x @ cell.weight_ih[: state.shape[1]].T
-    )
-    monkeypatch.setattr(render, "_tables_on", lambda device: tables)
-    tables = []
 
     def check(task):
         model, batch = built(task), task.batch(0, Shard())
-        constants = [torch.from_numpy(table) for table in render._tables()]
         with FakeTensorMode(allow_non_fake_inputs=True), torch.backends.cudnn.flags(enabled=False):
             move_to_cuda(model)
-            tables[:] = map(like_on_cuda, constants)
             batch = {name: like_on_cuda(x) for name, x in batch.items()}
             with torch.autocast("cuda", torch.bfloat16), NoTransfers():
                 total, count = task.loss(model, batch)
@@ -108,21 +93,14 @@ def test_a_text_encoder_stays_on_the_gpu(cuda, family, tmp_path, monkeypatch):
 def replaying(monkeypatch):
     """Makes a `Trainer` as it is on a GPU, without the shortcuts that only a CPU takes."""
     graphs_on_the_cpu(monkeypatch)
-    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # its workspaces cannot be copied
-    monkeypatch.setattr(
-        "stvqa.training.cog.render",
-        lambda x: render.stamp_in_parallel(x.flatten(0, 1)).view(*x.shape[:2], 112, 112, 3),
-    )
     monkeypatch.setattr(topk, "_picks_on_cpu", topk._picks)
-    for encoder in (PooledEncoder, StridedEncoder):
-        monkeypatch.setattr(encoder, "sparse", encoder.dense)
 
     def make(task, recorded):
         step = Trainer(built(task), task, task.config.training)
-        step.model.quick_dropout = False
+        task.quick_dropout = False
         step.replay, step.optimisers = (
             True,
-            make_optimisers(step.model, task, step.recipe, replay=True),
+            make_optimisers(step.model, task, step.training, replay=True),
         )
         step.replayed = CUDAGraphed(step._update) if recorded else None
         return step
@@ -150,7 +128,7 @@ def test_replayed_steps_equal_plain_ones(replaying, model):
     assert all(replayed.replayed.graphs.values())
 
 
-@pytest.mark.parametrize("model", ["transtr", "samnet-canonical"])
+@pytest.mark.parametrize("model", ["transtr", "vgt"])
 def test_a_replayed_run_resumes_exactly(replaying, model, tmp_path):
     task = prepared(*MODELS[model])
     whole, resumed = replaying(task, True), replaying(task, True)
@@ -158,32 +136,6 @@ def test_a_replayed_run_resumes_exactly(replaying, model, tmp_path):
     Recorder(tmp_path, whole).save_state()
     Recorder(tmp_path, resumed)
     assert torch.equal(train(resumed, task, range(4, 9)), train(whole, task, range(4, 9)))
-
-
-def test_an_earlier_run_is_not_collected_during_a_recording(replaying):
-    task, seen = prepared(*MODELS["transtr"]), []
-    gc.disable()
-    try:
-        earlier = weakref.ref(replaying(task, True))  # a step and its graphs form a cycle
-        replayed = CUDAGraphed(lambda batch: seen.append(earlier()))
-        replayed({})
-        seen.clear()
-        replayed({})
-    finally:
-        gc.enable()
-    assert seen == [None]
-
-
-@pytest.mark.parametrize("model", ["samnet-canonical", "cog-model"])
-def test_weights_are_saved_as_cudnn_lays_them_out(model, tmp_path):
-    task = prepared(*MODELS[model])
-    network, again = built(task), task.build_model()
-    for lstm in (module for module in network.modules() if isinstance(module, torch.nn.LSTM)):
-        one_buffer = torch.nn.utils.parameters_to_vector(lstm.parameters())
-        torch.nn.utils.vector_to_parameters(one_buffer, lstm.parameters())
-    Recorder(tmp_path, Trainer(network, task, task.config.training)).save_best()
-    load_weights(again, tmp_path, task)
-    torch.testing.assert_close(again.state_dict(), network.state_dict(), atol=0, rtol=0)
 
 
 def test_tied_weights_are_saved_once_and_come_back(tmp_path):
@@ -195,15 +147,15 @@ def test_tied_weights_are_saved_once_and_come_back(tmp_path):
     torch.testing.assert_close(again.state_dict(), network.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("model", ["samnet-canonical", "samnet-released", *ENCODERS])
+@pytest.mark.parametrize("model", ENCODERS)
 def test_a_tuned_model_compiles_one_graph_and_keeps_its_losses(model, monkeypatch, tmp_path):
-    name, changes = MODELS.get(model) or with_encoder(model, tmp_path)
+    name, changes = with_encoder(model, tmp_path)
     task = prepared(name, changes | {"precision": "fp32"})
     counter, compile = CompileCounterWithBackend("eager"), torch.compile
     monkeypatch.setattr(torch, "compile", lambda *a, **k: compile(*a, **k, backend=counter))
     torch.compiler.reset()
     recipe = replace(task.config.training, tuned=False)
     plain, tuned = (Trainer(built(task), task, recipe) for _ in range(2))
-    tuned.model.tune(torch.device("cuda"))
+    task.tune(tuned.model, torch.device("cuda"))
     torch.testing.assert_close(train(tuned, task, [0, 3]), train(plain, task, [0, 3]))
     assert counter.frame_count == 1

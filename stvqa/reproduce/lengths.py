@@ -22,6 +22,7 @@ from ..data.examples import Example
 from ..devices import autocast, pick_device
 from .costs import milliseconds, peak_mib
 from .jobs import Outcome, marked, remembered
+from ..speed.packing import forward_packed
 from ..training.runs import Run, open_run
 from ..training.videoqa import VideoQATask
 
@@ -83,7 +84,9 @@ def answer_costs(
             batcher = opened.task.batcher(asked, features, "the test videos")
             tensors = batcher(list(range(len(asked))))
             work = partial(
-                opened.model(device), {name: x.to(device) for name, x in tensors.items()}
+                forward_packed,
+                opened.model(device),
+                {name: x.to(device) for name, x in tensors.items()},
             )
         else:
             work = partial(stream, _fast_model(opened, device), features.objects[:batch], asked)
