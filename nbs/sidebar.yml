@@ -27,6 +27,7 @@ website:
         contents:
           - layers/attention.ipynb
           - layers/pooling.ipynb
+          - layers/picks.ipynb
           - layers/object_encoder.ipynb
           - layers/graph_networks.ipynb
           - layers/affine.ipynb

@@ -15,7 +15,7 @@ from typing import Any, overload
 from PIL import Image
 
 from .data.annotations import SPLITS
-from .data.data_source import Extracted
+from .data.data_source import DataSource, Extracted
 from .data.dataset import VideoQADataset, collate_to
 from .data.examples import Example, Features, OneVideo
 from .data.names import locate_videos
@@ -146,7 +146,7 @@ class VideoQA:
 
         `split` picks the rows of a file that has several. `settings` are those under `data.`.
         """
-        source = self.run.config.data
+        source: DataSource = self.run.config.data
         name = str(questions)
         if features is not None:
             files = source if isinstance(source, DatasetFiles) else DatasetFiles()
@@ -156,7 +156,8 @@ class VideoQA:
             source, name = _rows_of(source, name, split)
         elif split is not None:
             raise InputError(f"`split` picks rows of a file, and {name} is none. Leave it out.")
-        return self.task.dataset(*source.load(name), str(questions))
+        examples, stored = source.load(name)
+        return self.task.dataset(examples, stored, str(questions))
 
     def check(self, examples: Sequence[Example], name: str) -> None:
         """Refuse questions that the model cannot take, before any slow work."""
@@ -202,7 +203,7 @@ class VideoQA:
 # %% ../nbs/asking.ipynb #d0a1cc20
 def _rows_of(source: DatasetFiles, file: str, split: str | None) -> tuple[DatasetFiles, str]:
     """A source, and what to load from it for the `split` rows of `file`."""
-    splits = source.annotations(file).splits
+    splits = dict.fromkeys(source.annotations(file).splits)
     if split is None and len(splits) <= 1:
         return source, file
     if split is None or split not in splits:

@@ -48,7 +48,8 @@ def class_name(kind: type) -> str:
 
 # %% ../nbs/plugins.ipynb #56167ea8
 def _subclasses(base: type) -> Iterator[type]:
-    for kind in base.__subclasses__():
+    kinds: list[type] = base.__subclasses__()
+    for kind in kinds:
         yield kind
         yield from _subclasses(kind)
 
@@ -89,7 +90,8 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 def dump(settings: Any, mode: Any = "python") -> dict[str, Any]:
     """A dataclass as nested dictionaries. With `mode="json"`, they hold only JSON's types."""
-    return dict(_adapter(type(settings)).dump_python(settings, mode=mode))
+    kind: Any = type(settings)
+    return dict(_adapter(kind).dump_python(settings, mode=mode))
 
 
 def restore(kind: Any, values: Any) -> Any:

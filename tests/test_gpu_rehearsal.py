@@ -10,6 +10,7 @@ from spelling import write_encoder
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 
+from stvqa.layers.picks import plain_picks
 from stvqa.speed.cuda_graphs import CUDAGraphed
 from stvqa.training.presets import preset
 from stvqa.training.progress import Recorder
@@ -93,7 +94,7 @@ def test_a_text_encoder_stays_on_the_gpu(cuda, family, tmp_path, monkeypatch):
 def replaying(monkeypatch):
     """Makes a `Trainer` as it is on a GPU, without the shortcuts that only a CPU takes."""
     graphs_on_the_cpu(monkeypatch)
-    monkeypatch.setattr(topk, "_picks_on_cpu", topk._picks)
+    monkeypatch.setattr(topk, "shifted_picks", plain_picks)
 
     def make(task, recorded):
         step = Trainer(built(task), task, task.config.training)

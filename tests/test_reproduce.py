@@ -128,7 +128,7 @@ def test_only_a_standard_run_replaces_results(scale, others, committed, tmp_path
     study.table(study.results(lambda: [{"accuracy": 1.0}]), "A table.")
     assert len(list(tmp_path.rglob("item.*"))) == 4
     assert (tmp_path / "data").exists() == committed
-    assert (study.places.figures.resolve() == tmp_path / "figures/laptop") == committed
+    assert (study.dirs.figures.resolve() == tmp_path / "figures/laptop") == committed
 
 
 def test_runs_are_shared_and_one_failure_loses_no_other(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def write_store(folder, changed=None):
 
 
 def edit(monkeypatch, module, addition):
-    monkeypatch.setitem(keys.SOURCES, module, keys.SOURCES[module] + addition)
+    monkeypatch.setitem(keys.CODE_SOURCES, module, keys.CODE_SOURCES[module] + addition)
 
 
 def test_changed_features_are_measured_or_trained_again(config, tmp_path, caplog):

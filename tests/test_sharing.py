@@ -79,9 +79,9 @@ def test_a_hub_run_comes_without_code_and_is_not_written_to(run, hub, own_data):
         Path("hub/someone/model", name).touch()
     folder = fetch_run("someone/model@v1")
     assert hub == [("someone/model", "v1")] and names(folder) == set(exported)
-    scores = evaluate(folder, changes={"folder": own_data["folder"]})
+    scores = evaluate("someone/model@v1", changes={"folder": own_data["folder"]})
     assert scores["accuracy"] == evaluate(run)["accuracy"] and names(folder) == set(exported)
-    assert stvqa.load(folder).run.folder == folder
+    assert stvqa.load("someone/model@v1").run.folder == folder
 
 
 def test_a_mistyped_path_names_both_readings(hub):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stvqa.transtr import topk
+from stvqa.layers.picks import plain_picks, shifted_picks
 from stvqa.transtr.topk import hard_topk, perturbed_topk, random_topk, sinkhorn_topk
 
 METHODS = [hard_topk, perturbed_topk, sinkhorn_topk, random_topk]
@@ -40,7 +40,7 @@ def test_the_cpu_finds_the_same_picks_as_other_devices(case, samples, ties, padd
     shifts = torch.randn(samples, scores.shape[1], dtype=scores.dtype)
     scores, shifts = (scores.round(), shifts.round()) if ties else (scores, shifts)
     scores[torch.rand_like(scores) < padding] = -torch.inf
-    assert torch.equal(topk._picks_on_cpu(scores, shifts, k), topk._picks(scores, shifts, k))
+    assert torch.equal(shifted_picks(scores, shifts, k), plain_picks(scores, shifts, k))
 
 
 def test_the_gradient_is_the_slope_of_the_smoothed_choice():

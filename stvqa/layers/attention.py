@@ -69,7 +69,7 @@ class Attention(nn.Module):
         return self.out(mixed.transpose(1, 2).flatten(2)), z
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        return torch.unflatten(x, -1, (self.heads, -1)).transpose(1, 2)
 
 # %% ../../nbs/layers/attention.ipynb #4c99089b
 def sine_positions(counts: Tensor, width: int) -> Tensor:

@@ -55,12 +55,12 @@ def check_same_questions(questions: Mapping[str, Questions], data: str) -> None:
 def _by_video(grades: Grades) -> tuple[NDArray[np.str_], NDArray[np.bool_]]:
     """The marks in one order for all runs. The tests need only each video's sum."""
     order = np.argsort(grades.videos, kind="stable")
-    return np.array(grades.videos)[order], np.array(grades.marks)[order]
+    return np.array(grades.videos)[order], np.array(grades.correct_items)[order]
 
 
 def _score(grades: Grades) -> dict[str, Any]:
-    interval = clustered_interval(grades.marks, grades.videos)
-    return {"accuracy": 100 * float(np.mean(grades.marks)), "interval": interval}
+    interval = clustered_interval(grades.correct_items, grades.videos)
+    return {"accuracy": 100 * float(np.mean(grades.correct_items)), "interval": interval}
 
 
 def _against(grades: Grades, reference: Grades) -> dict[str, Any]:

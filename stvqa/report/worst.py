@@ -67,7 +67,7 @@ def cog_examples(
         records = task.predict(model, data, Shard())
     grades = grader_for(task, data).grade(records)
     mistakes = dict.fromkeys(records, 0)
-    for key, mark in zip(grades.videos, grades.marks, strict=True):
+    for key, mark in zip(grades.videos, grades.correct_items, strict=True):
         mistakes[key] += not mark
     keys = sorted(mistakes, key=lambda key: -mistakes[key])[:count]
     found = {str(n): example for n, example in enumerate(task.examples(data)) if str(n) in keys}

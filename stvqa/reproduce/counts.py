@@ -41,17 +41,21 @@ def critical_counts(run: Path, root: Path) -> dict[str, list[float]]:
 
     @torch.no_grad()
     def measure() -> dict[str, list[float]]:
-        opened, device, parts = open_run(run), pick_device(), []
+        opened = open_run(run)
+        device = pick_device()
+        parts = []
         assert isinstance(opened.task, VideoQATask)
-        model, batcher = (
-            opened.model(device),
-            opened.task.batcher(*opened.task.load("test"), "test"),
-        )
+        model = opened.model(device)
+        batcher = opened.task.batcher(*opened.task.load("test"), "test")
         for numbers in torch.arange(len(batcher.dataset)).split(128):
             batch = {name: x.to(device) for name, x in batcher(numbers.tolist()).items()}
             with autocast(device, opened.precision):
-                frames, _, objects = (x > 0.5 for x in forward_packed(model, batch).rationale[:3])
-            kept, seen = frames.sum(1), batch["object_mask"] & frames[..., None]
+                rationale = forward_packed(model, batch).rationale
+            assert rationale is not None
+            frames = rationale.frames > 0.5
+            objects = rationale.objects > 0.5
+            kept = frames.sum(1)
+            seen = batch["object_mask"] & frames[..., None]
             every = torch.full_like(kept, frames.shape[1])
             parts.append(
                 torch.stack([every, kept, seen.sum((1, 2)) / kept, objects.sum((1, 2)) / kept])

@@ -21,7 +21,7 @@ from .. import api
 from ..data.examples import Example
 from ..data.tables import read_json
 from ..errors import InputError, note
-from ..evaluation.accuracy import grade, marks
+from ..evaluation.accuracy import correct_items, grade
 from stvqa.reproduce.keys import (
     Key,
     code_key,
@@ -185,7 +185,7 @@ def outcome(
         return {
             "scores": scores,
             "videos": grades.videos,
-            "right": grades.marks,
+            "right": grades.correct_items,
             "records": records,
         }
 
@@ -196,7 +196,7 @@ def marked(
     examples: Sequence[Example], predictions: Mapping[str, Any], dataset: str
 ) -> tuple[list[str], list[bool]]:
     """The video of each mark that the data set's official score counts, and the mark."""
-    rows = marks(examples, grade(examples, predictions, dataset), dataset)
+    rows = correct_items(examples, grade(examples, predictions, dataset), dataset)
     return [video for video, _, _ in rows], [ok for _, _, ok in rows]
 
 # %% ../../nbs/reproduce/jobs.ipynb #51678796

@@ -46,11 +46,9 @@ def published(name: str) -> pd.DataFrame:
 class Runs:
     """The runs of one experiment. The arguments are the notebook's parameters."""
 
-    def __init__(
-        self, places: OutputDirs, data: str, seeds: int, changes: str, gpus: object
-    ) -> None:
-        self.places = places
-        self.scale = places.scale
+    def __init__(self, dirs: OutputDirs, data: str, seeds: int, changes: str, gpus: object) -> None:
+        self.dirs = dirs
+        self.scale = dirs.scale
         self.used: dict[Path, None] = {}  # the runs behind the results, in order
         self.data = Path(str(data) if data else load_settings().data).expanduser().resolve()
         self.has_footage = False
@@ -73,7 +71,7 @@ class Runs:
     def config(self, source: str = "nextqa", changes: Changes | None = None) -> Any:
         """The settings of `source` at this scale, with the user's changes and then `changes`."""
         if self.scale == "smoke" and source in FOOTAGE:
-            self.data = self.places.runs / STAND_IN
+            self.data = self.dirs.runs / STAND_IN
         base = override(scaled(self.scale, source, self.data), self.changes)
         if (self.scale == "footage" or source in FOOTAGE) and not self.has_footage:
             self.data.mkdir(parents=True, exist_ok=True)
@@ -102,7 +100,7 @@ class Runs:
                 configs.append(override(config, own))
                 names.append(name)
         progress = self.scale != "smoke"
-        folders = train_all(configs, self.places.runs, self.gpus, progress, names)
+        folders = train_all(configs, self.dirs.runs, self.gpus, progress, names)
         self.used |= dict.fromkeys(folders)
         runs: dict[str, list[Path]] = {name: [] for name in variants}
         for name, folder in zip(names, folders, strict=True):
@@ -111,7 +109,7 @@ class Runs:
 
     def evaluate(self, runs: Sequence[Path], changes: Changes | None = None) -> list[Outcome]:
         """The outcome of each run on its test data, or on that which `changes` makes of it."""
-        return [outcome(run, self.places.runs, "test", changes) for run in runs]
+        return [outcome(run, self.dirs.runs, "test", changes) for run in runs]
 
     def outcomes(
         self, variants: Mapping[str, Changes], source: str = "nextqa"
@@ -187,7 +185,7 @@ class Study(Runs):
 
     def results(self, measure: Callable[[], Rows]) -> pd.DataFrame:
         """The saved rows. Unless `redraw` is set, `measure` makes them first."""
-        file = self.places.results / f"{self.name}.json"
+        file = self.dirs.results / f"{self.name}.json"
         if not self.redraw:
             rows = measure()
             about = provenance(self.scale, self.seeds, list(self.used))
@@ -209,13 +207,13 @@ class Study(Runs):
     ) -> Markdown:
         """Save and show a table. The caption of a `measured` one gains its provenance."""
         name, caption = self._labels(part, caption, measured)
-        write_table(table, self.places.results, name, caption, decimals)
+        write_table(table, self.dirs.results, name, caption, decimals)
         return Markdown(as_markdown(table, caption, decimals))
 
     def figure(self, figure: Figure, caption: str, part: str = "", measured: bool = True) -> Image:
         """Save and show a figure."""
         name, caption = self._labels(part, caption, measured)
-        return Image(save_figure(figure, self.places.figures, name, caption).read_bytes())
+        return Image(save_figure(figure, self.dirs.figures, name, caption).read_bytes())
 
     def _labels(self, part: str, caption: str, measured: bool) -> tuple[str, str]:
         name = f"{self.name}_{part}" if part else self.name

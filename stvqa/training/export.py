@@ -78,7 +78,7 @@ SMALL_RECORD = 8192  # bytes: the checksums of a thousand videos
 
 def copy_run(folder: Path, destination: Path, rewritten: Mapping[str, Any]) -> None:
     """Copy what answering needs. `rewritten` has new JSON for `run.json`, and for any others."""
-    names = ["weights.safetensors", "summary.json", "scores.json"]
+    names = ["weights.safetensors", "probes.safetensors", "summary.json", "scores.json"]
     names += [file.relative_to(folder).as_posix() for file in folder.glob("assets/**/*")]
     for name in [*names, "run.json"]:  # last, so that a half-made copy does not open
         file = folder / name

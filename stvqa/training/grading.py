@@ -10,7 +10,7 @@ from functools import cached_property, singledispatch
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import InputError
-from ..evaluation.accuracy import grade, labelled, marks
+from ..evaluation.accuracy import correct_items, grade, labelled
 from .cog import CogTask
 from .data_spec import right_text
 from .task import Records, Task
@@ -32,7 +32,7 @@ class Grades(NamedTuple):
     said: dict[str, str]
     correct: dict[str, bool]
     videos: list[str]  # of each mark
-    marks: list[bool]
+    correct_items: list[bool]
 
 
 class Grader(Protocol):
@@ -64,7 +64,7 @@ class VideoQAGrader:
     def grade(self, records: Records) -> Grades:
         predictions = {e.key: records[e.key]["prediction"] for e in self.examples}
         correct = grade(self.examples, predictions, self.scorer)
-        counted = marks(self.examples, correct, self.scorer)
+        counted = correct_items(self.examples, correct, self.scorer)
         said = {}
         for example in self.examples:
             prediction = predictions[example.key]
@@ -73,7 +73,7 @@ class VideoQAGrader:
             said,
             dict(zip(predictions, correct, strict=True)),
             videos=[video for video, _, _ in counted],
-            marks=[mark for _, _, mark in counted],
+            correct_items=[mark for _, _, mark in counted],
         )
 
 

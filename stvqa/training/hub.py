@@ -21,6 +21,7 @@ RUN_PATTERNS = [
     "summary.json",
     "scores.json",
     "weights.safetensors",
+    "probes.safetensors",
     *(f"assets/*.{suffix}" for suffix in ("json", "npy", "txt", "model")),
 ]
 _HUB_ID = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?", re.ASCII)

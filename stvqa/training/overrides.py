@@ -9,7 +9,7 @@ __all__ = ['Settings', 'override', 'full_name']
 import difflib
 import math
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -77,7 +77,7 @@ def _part(name: str, value: Any, mark: Pluggable, old: Any) -> Any:
         value = import_class(value, mark.base)
     if isinstance(value, mark.base) or (value is None and mark.optional):
         return value
-    if not (isinstance(value, type) and issubclass(value, mark.base)):
+    if not (isinstance(value, type) and issubclass(value, mark.base) and is_dataclass(value)):
         raise InputError(f"{name} cannot be {value!r}. Give a subclass of {mark.base.__name__}.")
     inherited = set(fields(value)) & set(fields(old) if old else ())
     return {"class": class_name(value)} | {f.name: getattr(old, f.name) for f in inherited}

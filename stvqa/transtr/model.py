@@ -19,7 +19,7 @@ from ..layers.attention import Sizes, sine_positions
 from ..layers.object_encoder import ObjectEncoder
 from ..layers.pooling import weighted_mean
 from ..plugins import Pluggable
-from .frame_selectors import Candidates, FrameSelector, as_slots
+from .frame_selectors import Candidates, FrameSelector, as_slots, straight_through
 from .rationalization import Rationalizer, Selection, Selector
 from .reasoning import Aggregation, Aggregator, Fusion
 from .relevance import Ranker, matching_loss
@@ -122,6 +122,8 @@ class TranSTRBackbone(Backbone):
             candidates = Candidates(video.frames, video.times, frames.scores, words, word_mask)
             choice = self.frame_selector(candidates, min(self.config.k_frames or count, count))
             frames = self.temporal.keep(frames, as_slots(choice, frames.scores))
+            if self.training and self.config.score == "pairs":
+                frames = straight_through(frames)
         if self.training and self.config.matching and self.config.score == "tokens":
             return frames, self._matching(self.temporal, tokens, every, words, word_mask)
         return frames, None

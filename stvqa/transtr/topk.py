@@ -6,22 +6,17 @@
 __all__ = ['hard_topk', 'perturbed_topk', 'one_hot_estimator', 'sinkhorn_topk', 'random_topk']
 
 # %% ../../nbs/transtr/topk.ipynb #1efefafd
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from ..layers.picks import in_order, shifted_picks
 
 # %% ../../nbs/transtr/topk.ipynb #0c21b23f
 def _check(scores: Tensor, k: int) -> None:
     if scores.ndim != 2 or not 1 <= k <= scores.shape[1]:
         raise ValueError(f"Need scores (B, N) and 1 <= k <= N, got {tuple(scores.shape)}, k={k}.")
-
-
-def _in_order(values: Tensor, picks: Tensor, n: int) -> Tensor:
-    """Sort picks by position. Picks of padding become `n`, one past the end."""
-    return picks.masked_fill(values == -torch.inf, n).sort(dim=-1).values
 
 
 def _tally(picks: Tensor, amounts: Tensor, n: int) -> Tensor:
@@ -33,34 +28,15 @@ def hard_topk(scores: Tensor, k: int) -> Tensor:
     """One-hot slots (B, K, N) of the `k` highest `scores` (B, N)."""
     _check(scores, k)
     values, picks = scores.sort(dim=-1, descending=True, stable=True)
-    picks = _in_order(values[:, :k], picks[:, :k], scores.shape[1])[..., None]
+    picks = in_order(values[:, :k], picks[:, :k], scores.shape[1])[..., None]
     return _tally(picks, scores.new_ones(picks.shape), scores.shape[1])
-
-# %% ../../nbs/transtr/topk.ipynb #7cba9a78
-def _picks(scores: Tensor, shifts: Tensor, k: int) -> Tensor:
-    """The ordered picks (B, S, K) of `scores` (B, N) under each of the `shifts` (S, N)."""
-    return _in_order(*(scores[:, None] + shifts).topk(k, sorted=False), scores.shape[1])
-
-
-def _picks_on_cpu(scores: Tensor, shifts: Tensor, k: int) -> Tensor:
-    def of_rows(rows: Tensor) -> Tensor:
-        values = rows.numpy()[:, None] + shifts.numpy()
-        least = np.partition(values, -k)[..., -k, None]
-        places = np.flatnonzero(values >= least)
-        if len(places) != k * least.size or not np.isfinite(least).all():  # ties, or few items
-            return _picks(rows, shifts, k)
-        return torch.from_numpy(places.reshape(*values.shape[:2], k) % values.shape[2])
-
-    parts = scores.detach().split(2**18 // shifts.numel() + 1)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return torch.cat(list((pool.map if len(parts) > 2 else map)(of_rows, parts)))
 
 # %% ../../nbs/transtr/topk.ipynb #c5b792f7
 class _Perturbed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, scores: Tensor, k: int, noise: Tensor, sigma: float) -> Tensor:
         samples, n = noise.shape
-        picks = (_picks_on_cpu if scores.is_cpu else _picks)(scores, sigma * noise, k)  # (B, S, K)
+        picks = shifted_picks(scores, sigma * noise, k)  # (B, S, K)
         met = noise.expand(len(scores), -1, -1).gather(2, picks.clamp(max=n - 1))
         picks = picks.mT  # (B, K, S)
         met = met.mT
