@@ -80,7 +80,7 @@ def answer_costs(
         examples, features = data.load("test")
         opened = open_run(run)
         asked = examples[:batch]
-        work: partial[object]
+        work: partial[Any]
         if isinstance(opened.task, VideoQATask):
             batcher = opened.task.batcher(asked, features, "the test videos")
             tensors = batcher(list(range(len(asked))))
