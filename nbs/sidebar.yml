@@ -154,6 +154,7 @@ website:
           - training/hub.ipynb
           - training/paths.ipynb
           - training/fingerprints.ipynb
+          - training/user_code.ipynb
           - training/migration.ipynb
           - training/scorecard.ipynb
           - training/grading.ipynb

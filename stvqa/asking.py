@@ -180,6 +180,8 @@ class VideoQA:
             except InputError as error:
                 fault = f"{video} is not a file, and the run's data cannot be read. {error}"
                 raise InputError(fault) from None
+            except (LookupError, OSError):  # a source of the user's that lacks this split
+                continue
             if features is None:
                 raise InputError(f"There is no file {video}. Check its name.")
             if video in features.videos:

@@ -17,7 +17,7 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import core_schema
 
-from .errors import InputError
+from .errors import InputError, listing
 
 # %% ../nbs/plugins.ipynb #3785a314
 def import_module(name: str) -> None:
@@ -60,7 +60,7 @@ def find_class(name: str, base: type) -> type:
     namesakes = [kind for kind in _subclasses(base) if kind.__name__.lower() == short.lower()]
     found = [kind for kind in namesakes if class_name(kind).lower() == name.lower()]
     if not found and module in ("", "__main__"):
-        found = namesakes
+        found = [kind for kind in namesakes if ":" in class_name(kind)]  # never one of ours
     if found:
         return found[-1]  # a notebook may have defined it several times
     if module in ("", "__main__"):
@@ -80,6 +80,12 @@ def import_class(name: str, base: type) -> type:
         import_module(module)
     if module.endswith(".py"):
         module = Path(module).stem
+    known = sorted({kind.__name__.lower() for kind in _subclasses(base)})
+    if not module and short.lower() not in known:
+        raise InputError(
+            f"There is no {base.__name__} called {short}. Give a class of your own as module:Class"
+            + (f", or one of: {listing(known)}." if known else ", or change one of its settings.")
+        )
     return find_class(f"{module}:{short}" if module else short, base)
 
 # %% ../nbs/plugins.ipynb #40ae2617

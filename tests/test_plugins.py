@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -15,13 +16,19 @@ from torch.utils.data import DataLoader
 
 import stvqa
 from stvqa.api import evaluate, train
+from stvqa.cog.detector import CogLong
+from stvqa.data.data_source import DataSource
 from stvqa.data.dataset import collate
 from stvqa.errors import InputError
+from stvqa.plugins import find_class
 from stvqa.reproduce.comparison import compare
+from stvqa.reproduce.jobs import run_name
 from stvqa.reproduce.study import Study
+from stvqa.training.export import export_run
 from stvqa.training.overrides import override
 from stvqa.training.presets import preset
 from stvqa.training.runs import flatten, open_run
+from stvqa.training.task import Shard
 from stvqa.transtr.frame_selectors import FrameSelector, as_slots
 from stvqa.transtr.topk import perturbed_topk
 
@@ -169,6 +176,7 @@ def test_a_selector_can_be_changed_and_taken_out_again():
     [
         ({"model": "blind"}, "model.name"),
         ({"model": Learned}, "subclass of ModelConfig"),
+        ({"frame_selector": "unifrom"}, "one of: .*uniform"),
         ({"data": "no_such_module:Mine"}, "cannot be imported"),
         ({"data": "absent.py:Mine"}, "no file absent.py"),
         ({"frame_selector": "json:JSONDecoder"}, "inherits from FrameSelector"),
@@ -228,3 +236,101 @@ def test_a_model_says_which_input_it_lacks(own_data):
     for name in ("objects", "boxes", "option_ids"):
         with pytest.raises(ValueError, match=name):
             task.build_model()(**{key: x for key, x in batch.items() if key != name})
+
+
+SCRIPT = """
+from dataclasses import dataclass
+from stvqa.transtr.frame_selectors import FrameSelector
+import torch
+import rules
+
+MODE = {mode!r}
+
+@dataclass(frozen=True)
+class Edited(FrameSelector):
+    {doc!r}
+    T: float = 1.0
+    gap = {gap}
+
+    def select(self, frames, k):
+        return rules.first(frames, k) + self.gap * len(MODE) + torch.tensor({offset})
+"""
+RULES = (
+    "import torch\ndef first(frames, k): return torch.arange(k).expand(len(frames.times), k) * {}"
+)
+
+
+@pytest.fixture
+def defined(monkeypatch):
+    """Defines a selector as a notebook would, with a helper in another module."""
+
+    def define(mode="a", gap=1, step=1, doc="", offset=0):
+        sources = {"rules": RULES.format(step)}
+        sources["cells"] = SCRIPT.format(mode=mode, gap=gap, doc=doc, offset=offset)
+        for name, source in sources.items():
+            monkeypatch.setitem(sys.modules, name, ModuleType(name))
+            exec(source, vars(sys.modules[name]))
+        return {"frame_selector": sys.modules["cells"].Edited}
+
+    return define
+
+
+@pytest.mark.parametrize("edit", [{"mode": "ab"}, {"gap": 2}, {"step": 2}])
+def test_an_edited_plug_in_never_passes_for_the_old_one(defined, tmp_path, caplog, edit):
+    name = run_name(preset("coglong", TINY | defined()))
+    summary = train("coglong", tmp_path, TINY | defined(), progress=False)
+    assert train("coglong", tmp_path, TINY | defined(doc="Only prose.")) == summary
+    open_run(tmp_path)
+    assert "is not what" not in caplog.text
+
+    assert run_name(preset("coglong", TINY | defined(**edit))) != name
+    with pytest.raises(InputError, match="code of model.frame_selector has changed"):
+        train("coglong", tmp_path, TINY | defined(**edit))
+    open_run(tmp_path)
+    assert "code of model.frame_selector is not what" in caplog.text
+
+
+def test_a_plug_in_that_failed_can_be_mended_and_run_again(defined, tmp_path):
+    with pytest.raises(InputError, match="numbers from -1 to 31"):
+        train("coglong", tmp_path, TINY | defined(offset=27) | {"T": 2})
+    assert train("coglong", tmp_path, TINY | defined() | {"T": 2})["finished"]
+    assert train("coglong", tmp_path, TINY | defined() | {"T": 2})["finished"]
+
+
+def test_a_plug_in_is_not_replayed(defined):
+    assert preset("coglong", {"frame_selector": "uniform"}).task().can_replay()
+    assert not preset("coglong", defined()).task().can_replay()
+
+
+def test_a_class_from_a_script_is_never_taken_for_ours():
+    with pytest.raises(InputError, match="never imports"):
+        find_class("__main__:Uniform", FrameSelector)
+
+
+@dataclass(frozen=True)
+class NoTest(DataSource):
+    root: Path = Path("../private/data")
+    count: int = 4
+
+    def load(self, split):
+        examples, features = CogLong(train=4, val=4).load({"train": "train", "val": "val"}[split])
+        return examples[: self.count], features
+
+
+def test_a_source_without_a_test_split_answers_and_exports(tmp_path):
+    train("coglong", tmp_path / "run", {"data": NoTest, "steps": 1}, progress=False)
+    assert stvqa.load(tmp_path / "run").ask("val0", "color ?", ["red", "blue"]).prediction
+    copy = export_run(tmp_path / "run", tmp_path / "copy")
+    assert "private" not in (copy / "run.json").read_text()
+    with pytest.raises(InputError, match="no questions for train"):
+        train("coglong", tmp_path / "empty", {"data": NoTest, "count": 0})
+
+
+def test_the_papers_scores_learn_under_a_hard_choice():
+    task = preset("coglong", TINY | {"frame_selector": "uniform"}).task()
+    task.prepare(torch.device("cpu"))
+    model = task.build_model().train()
+    attention = model.backbone.temporal.block.cross_attn
+    attention.out.weight.data.zero_()  # Z can now matter only as a score
+    task.loss(model, task.batch(0, Shard()))[0].backward()
+    assert attention.query.weight.grad.abs().sum() > 0

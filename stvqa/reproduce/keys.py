@@ -16,7 +16,6 @@ from functools import cache
 from hashlib import file_digest
 from importlib.util import resolve_name
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import stvqa
@@ -27,6 +26,7 @@ from ..training.fingerprints import checksums
 from ..training.outputs import data_files, files_at
 from ..training.paths import paths_in, with_paths
 from ..training.runs import MAY_CHANGE, find_run, flatten, stated
+from ..training.user_code import code_digest, is_users, user_classes
 
 # %% ../../nbs/reproduce/keys.ipynb #6826bebb
 def bare_tree(source: str | bytes) -> ast.Module:
@@ -59,31 +59,15 @@ def _read(source: bytes, package: str) -> tuple[str, frozenset[str]]:
     return digest(ast.unparse(tree)), frozenset(names)
 
 
-def _compiled(value: Any) -> Any:
-    """What a class, function or constant does, whichever cell and line it was written in."""
-    if isinstance(value, CodeType):
-        return value.co_code.hex(), value.co_names, [_compiled(each) for each in value.co_consts]
-    if inspect.isclass(value):
-        members = {name: inspect.unwrap(getattr(x, "fget", x)) for name, x in vars(value).items()}
-        return {name: _compiled(x) for name, x in members.items() if inspect.isfunction(x)}
-    if inspect.isfunction(value):
-        used = [value.__globals__.get(name) for name in value.__code__.co_names]
-        constants = [x for x in used + list(value.__defaults__ or ()) if isinstance(x, int | float)]
-        return _compiled(value.__code__), constants
-    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
-
-
 def _outside(name: str) -> tuple[str, frozenset[str]]:
     """The same as `_read`, for a user's module or notebook."""
     module = sys.modules[name]
     if file := getattr(module, "__file__", None):
         own, imports = _read(Path(file).read_bytes(), module.__package__ or "")
-        folder = Path(file).parent
-        files = {each: getattr(sys.modules.get(each), "__file__", None) for each in imports}
-        beside = {each for each, path in files.items() if path and Path(path).parent == folder}
-        return own, frozenset(beside | (imports & CODE_SOURCES.keys()))
+        theirs = {each for each in imports if is_users(each, name.partition(".")[0])}
+        return own, frozenset((theirs & sys.modules.keys()) | (imports & CODE_SOURCES.keys()))
     items = [x for x in vars(module).values() if inspect.isclass(x) or inspect.isfunction(x)]
-    compiled = {x.__qualname__: _compiled(x) for x in items if x.__module__ == name}
+    compiled = {x.__qualname__: code_digest(x) for x in items if x.__module__ == name}
     return digest(compiled), frozenset({x.__module__ for x in items} & CODE_SOURCES.keys())
 
 
@@ -98,7 +82,9 @@ def _modules_of(settings: Any) -> Iterator[str]:
 def code_key(config: Any, modules: Iterable[str]) -> dict[str, str]:
     """The digest of each module that `modules` and the classes of `config` rely on."""
     waiting = {*modules, *_modules_of(config)}
-    found: dict[str, str] = {}
+    found = {
+        f"the class of {name}": code_digest(kind) for name, kind in user_classes(config)
+    }  # as it is loaded
     while waiting:
         name = waiting.pop()
         if name in CODE_SOURCES:

@@ -32,7 +32,7 @@ PATH_KEYS = ("file", "path", "predictions", "encoder")  # how the names of paths
 
 
 def _shortened(value: Any, key: str = "", any_key: bool = True) -> Any:
-    """JSON with each absolute path cut short; without `any_key`, only under `PATH_KEYS`."""
+    """JSON with each outside path cut short; without `any_key`, only under `PATH_KEYS`."""
     if isinstance(value, dict):
         return {name: _shortened(item, name, any_key) for name, item in value.items()}
     if isinstance(value, list):
@@ -40,7 +40,8 @@ def _shortened(value: Any, key: str = "", any_key: bool = True) -> Any:
     if not isinstance(value, str) or not (any_key or key.endswith(PATH_KEYS)):
         return value
     is_absolute = PurePosixPath(value).is_absolute() or PureWindowsPath(value).is_absolute()
-    if is_absolute or key == "predictions":
+    is_outside = value.replace("\\", "/").startswith(("~/", "../"))
+    if is_absolute or is_outside or key == "predictions":
         return PureWindowsPath(value).name or value  # it splits at either slash
     return last_name(value) if key.endswith(PATH_KEYS) else value
 

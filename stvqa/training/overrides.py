@@ -85,7 +85,8 @@ def _part(name: str, value: Any, mark: Pluggable, old: Any) -> Any:
 # %% ../../nbs/training/overrides.ipynb #c1342b14
 def full_name(key: str, flat: Mapping[str, Any]) -> str:
     """The one setting that `key` names."""
-    matches = [key] if key in flat else [name for name in flat if name.endswith(f".{key}")]
+    matches = [name for name in flat if name.lower() == key]
+    matches = matches or [name for name in flat if name.lower().endswith(f".{key}")]
     if len(matches) > 1:
         raise InputError(f"{key} could be {' or '.join(matches)}. Give the whole name.")
     if not matches:

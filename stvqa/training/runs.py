@@ -28,7 +28,7 @@ from torch import nn
 
 import stvqa
 from ..data.tables import read_json
-from ..errors import InputError, listing
+from ..errors import InputError, listing, note
 from ..plugins import class_name, dump, find_class, restore
 from ..settings import bundled
 from ..storage import write_json
@@ -43,6 +43,7 @@ from stvqa.training.paths import (
     with_paths,
 )
 from .task import RunConfig, Task, Weights
+from .user_code import edited, model_digests
 
 # %% ../../nbs/training/runs.ipynb #98e3c8d8
 FORMAT = 2
@@ -108,7 +109,15 @@ def open_run(name: str | Path) -> Run:
     """Open a run folder, or a shipped checkpoint by its name."""
     folder = find_run(name)
     record = read_record(folder)
-    return Run.of(folder, restore_config(_kind_of(record), record, folder))
+    config = restore_config(_kind_of(record), record, folder)
+    if names := _edited(record, config, folder):
+        note(f"The code of {listing(names)} is not what {folder} was trained with.")
+    return Run.of(folder, config)
+
+
+def _edited(record: dict[str, Any], config: RunConfig, folder: Path) -> list[str]:
+    with reading(folder / "run.json"):
+        return edited(record.get("plug-ins", {}), config)
 
 
 def _kind_of(record: dict[str, Any]) -> type[RunConfig]:
@@ -282,6 +291,8 @@ def claim_folder(folder: Path, config: RunConfig, fingerprint: str, device: torc
         "folder": place,
         "fingerprint": fingerprint,
     }
+    if digests := model_digests(config):
+        record["plug-ins"] = digests
     if not (folder / "run.json").exists():
         again = restore_config(type(config), record, folder)
         if repr(again) != repr(config) and again != config:  # a notebook may redefine a class
@@ -297,6 +308,14 @@ def claim_folder(folder: Path, config: RunConfig, fingerprint: str, device: torc
             f"The data has changed since {folder} was started. Restore it to resume, or train "
             "into another folder (training.start_from can carry the weights over)."
         )
+    if names := _edited(record, config, folder):
+        if (folder / "state.pt").exists() or (folder / "weights.safetensors").exists():
+            raise InputError(
+                f"The code of {listing(names)} has changed since {folder} was started. Train into "
+                "another folder, and give the new class a new name so that both runs keep working."
+            )
+        record["plug-ins"] = digests  # nothing was trained: the first try may have failed
+        write_json(folder / "run.json", record)
     recorded = stated(restore_config(type(config), record, folder))
     if record["folder"] and dict(paths_in(recorded)) != dict(paths_in(settings)):
         write_json(folder / "run.json", record | {"settings": settings, "folder": place})

@@ -145,6 +145,10 @@ class Task(Protocol):
         """Make `model` train faster on `device`, with the same results."""
         return
 
+    def can_replay(self) -> bool:
+        """Whether a GPU may record a step once and repeat it, without running its Python again."""
+        return True
+
     def upgrade_weights(self, weights: Weights, model: nn.Module) -> Weights:
         """Stored `weights` under the names that `model` has for them today."""
         return weights

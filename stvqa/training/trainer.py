@@ -103,7 +103,8 @@ class Trainer:
             task.tune(model, self.device)
         objective = task.objective(model)
         self.probes = objective.probes.to(self.device)
-        self.replay = training.tuned and self.device.type == "cuda" and not accelerator
+        on_one_gpu = self.device.type == "cuda" and not accelerator
+        self.replay = training.tuned and on_one_gpu and task.can_replay()
         self.optimisers = make_optimisers(model, task, training, self.replay, self.probes)
         self.rates = [group["lr"] for group in self._groups()]
         self.objective = accelerator.prepare(objective) if accelerator else objective

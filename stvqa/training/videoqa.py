@@ -55,6 +55,7 @@ from .paths import Move, same_place
 from .runs import move_of, open_run, read_record, reading
 from .task import Batch, Records, RunConfig, Shard, Task, Training, Weights, shuffled
 from .transfer import Labels, transfer
+from .user_code import user_classes
 from ..transtr.model import TranSTRConfig
 from ..videoqa.frozen_text import CachedTextEncoder, FrozenText, caption_vectors, spelled
 from ..videoqa.model import ModelConfig, VideoQAModel
@@ -121,7 +122,12 @@ class VideoQATask(Task):
     def load(self, data: str) -> tuple[list[Example], Features]:
         """The examples and features of a split or file."""
         if data not in self.splits:
-            self.splits[data] = self.config.data.load(data)
+            examples, features = self.config.data.load(data)
+            if not examples:
+                raise InputError(
+                    f"The data source gave no questions for {data}. Check its settings."
+                )
+            self.splits[data] = examples, features
         return self.splits[data]
 
     @cached_property
@@ -346,6 +352,10 @@ class VideoQATask(Task):
         self.quick_dropout = drops and device.type == "cpu"
         if device.type == "cuda":
             compile_text_layers(cast(VideoQAModel, model).text_encoder)
+
+    def can_replay(self) -> bool:
+        """A plug-in may branch on a value or draw from NumPy, which a replay would freeze."""
+        return not any(user_classes(self.config.model))
 
     def upgrade_weights(self, weights: Weights, model: nn.Module) -> Weights:
         return renamed_weights(weights, model)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..errors import InputError
 from .rationalization import Selection
@@ -45,7 +46,9 @@ def as_slots(choice: Tensor, scores: Tensor) -> Tensor:
     count, length = scores.shape
     if choice.ndim == 2 and len(choice) == count and choice.dtype in (torch.int64, torch.int32):
         ordered = choice.to(scores.device).sort(dim=1).values
-        choice = ordered[..., None] == torch.arange(length, device=scores.device)
+        if ordered.is_cpu and not ((ordered >= -1) & (ordered < length)).all():
+            raise InputError(f"The frame selector must return numbers from -1 to {length - 1}.")
+        choice = functional.one_hot(ordered.long() + 1, length + 1)[..., 1:]  # a GPU checks here
     elif choice.ndim != 3 or (len(choice), choice.shape[2]) != (count, length):
         raise InputError(
             f"The frame selector returned {choice.dtype} of shape {tuple(choice.shape)}. "
