@@ -48,6 +48,7 @@ website:
           - transtr/recipe.ipynb
           - transtr/relevance.ipynb
           - videoqa/text_scorer.ipynb
+          - videoqa/readers.ipynb
           - videoqa/centring.ipynb
           - videoqa/frozen_text.ipynb
       - section: SAMNet

@@ -22,15 +22,19 @@ from ..videoqa.model import VideoQAModel
 CENTRING_VIDEOS = 256  # enough for the mean of the features
 
 
-def fit_centres(model: VideoQAModel, examples: Sequence[Example], features: Features) -> None:
-    """Give a `model` that centres its features their means."""
+def fit_centres(
+    model: VideoQAModel, examples: Sequence[Example], features: Features
+) -> Tensor | None:
+    """Give a `model` that centres its features their means, and return some videos' mean frames."""
     if model.frame_centre is None:
-        return
+        return None
     videos = list(dict.fromkeys(example.video for example in examples))
     some = features.read(videos[:: math.ceil(len(videos) / CENTRING_VIDEOS)])
     model.frame_centre.fit(torch.from_numpy(np.concatenate(some.frames)))
     if model.backbone.object_centre is not None:
         model.backbone.object_centre.fit(torch.from_numpy(some.objects[some.object_mask]))
+    centred: Tensor = model.frame_centre(torch.from_numpy(some.frames).float())
+    return centred.mean(1)
 
 
 def answer_counts(examples: Sequence[Example], answers: Sequence[str]) -> Tensor:

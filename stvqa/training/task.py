@@ -20,7 +20,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor, nn
 
 # %% ../../nbs/training/task.ipynb #dc0183ae
-USUAL_EPOCHS = 5
+USUAL_EPOCHS = 7
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Training:
 
     seed: NonNegativeInt = 0
     batch: PositiveInt = 32  # over all processes
-    epochs: PositiveInt | None = 15  # none: five, or more to reach `least_steps`
+    epochs: PositiveInt | None = 15  # none: seven, or more to reach `least_steps`
     steps: PositiveInt | None = None  # if given, replaces `epochs`
     validate_every: PositiveInt | None = None  # steps; by default, once an epoch
     lr: PositiveFloat = 1e-5
@@ -55,7 +55,7 @@ class Training:
         epoch = math.ceil(examples / self.batch)
         if self.steps or self.epochs:
             return self.steps or (self.epochs or 0) * epoch, self.validate_every or epoch
-        period = max(epoch, self.least_steps // USUAL_EPOCHS)
+        period = max(epoch, math.ceil(self.least_steps / USUAL_EPOCHS))
         return USUAL_EPOCHS * period, self.validate_every or period
 
 # %% ../../nbs/training/task.ipynb #bf76c342

@@ -193,7 +193,8 @@ class VideoQATask(Task):
         scorer = None
         if spec.by_text:
             image_width = spec.info.frame_width if spec.similarity else 0
-            scorer = TextScorer(config.width, self.tokenizer.width, image_width, len(spec.answers))
+            widths = config.width, self.tokenizer.width, image_width
+            scorer = TextScorer(*widths, len(spec.answers), config.standardise, 1 + config.readers)
         answers = len(spec.answers) or None
         model = config.model_class()(config, text_encoder, spec.info, answers, scorer)
         if not self.folder:  # a saved run's weights follow
@@ -211,10 +212,12 @@ class VideoQATask(Task):
         answers = self.spec.answers
         if model.config.aligned:
             align(model)
-        fit_centres(model, *self.load("train"))
+        videos = fit_centres(model, *self.load("train"))
         if model.scorer is not None:
             model.scorer.fit(self.answer_vectors(answers))
             self._set_vocabulary(model.scorer)
+            if videos is not None:
+                model.scorer.fit_spread(videos, self.answer_vectors(answers))
         elif model.config.aligned and answers and not self.config.text.outside:
             align_classifier(model, self.tokenizer.tokenise(answers))
 

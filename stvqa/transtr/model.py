@@ -42,6 +42,7 @@ class TranSTRConfig(ModelConfig):
     boxes: Literal["relative", "pixels"] = "relative"
     score: Literal["pairs", "tokens"] = "pairs"  # Eq. 1-3, or one score for each frame and object
     matching: NonNegativeFloat = 0.0  # with "tokens", the weight of the matching loss
+    even: bool = False  # with "text", all that is kept counts alike in what answers are compared to
     frame_selector: OwnSelector = None  # in place of Eq. 3: uniform, or module:Class of your own
 
     def selection(self, k: int | None) -> Rationalizer | Ranker:
@@ -102,11 +103,13 @@ class TranSTRBackbone(Backbone):
                 by_video = tokens.flatten(1, 2), mask.flatten(1)
                 penalty = penalty + self._matching(self.spatial, *by_video, words, word_mask)
             if seen is not None and self.objects_like_frames:
-                kept = objects.take(features.flatten(0, 1))
-                seen = seen + weighted_mean(kept, objects.weights).view_as(seen)
+                shares = nn.functional.normalize(self._shares(objects), p=1, dim=-1)[:, None]
+                if objects.slots is not None:
+                    shares = shares @ objects.slots  # from slots back to objects
+                seen = seen + (shares @ features.flatten(0, 1)).view_as(seen)
 
         memory, weights = self.fuse(frames, words, word_mask)  # Eq. 5
-        seen = None if seen is None else weighted_mean(seen, frames.weights)
+        seen = None if seen is None else weighted_mean(seen, self._shares(frames))
         return Evidence(memory, weights, _rationale(frames, objects), penalty, seen)
 
     def select_frames(
@@ -127,6 +130,9 @@ class TranSTRBackbone(Backbone):
         if self.training and self.config.matching and self.config.score == "tokens":
             return frames, self._matching(self.temporal, tokens, every, words, word_mask)
         return frames, None
+
+    def _shares(self, kept: Selection) -> Tensor:
+        return kept.new if self.config.even else kept.weights
 
     def _matching(
         self, ranker: nn.Module, tokens: Tensor, mask: Tensor, words: Tensor, word_mask: Tensor

@@ -27,5 +27,10 @@ class Centre(nn.Module):
         self.mean.copy_(total / (len(samples) + 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        offset = functional.normalize(x, dim=-1) - self.mean.to(x.dtype)
-        return self.scale * functional.normalize(offset, dim=-1)
+        offset = torch.addcdiv(-self.mean.to(x.dtype), x, _length(x))  # unit(x) - mean, in one pass
+        return offset * (self.scale / _length(offset))
+
+
+def _length(x: Tensor) -> Tensor:
+    length: Tensor = x.norm(dim=-1, keepdim=True)
+    return length.clamp(min=1e-4)

@@ -21,7 +21,8 @@ from ..layers.attention import Sizes
 from ..layers.pooling import Projection, weighted_mean
 from .backbone import Backbone, Evidence, Rationale, Video
 from .centring import Centre
-from .decoder import ChoiceDecoder, OpenDecoder, QuestionEnds, read_out
+from .decoder import ChoiceDecoder, OpenDecoder, QuestionEnds, question_ends, read_out
+from .readers import Reader
 from .text_encoders import TextEncoder
 from .text_scorer import TextScorer
 
@@ -43,6 +44,9 @@ class ModelConfig:
     similarity: bool = True  # with "text" and SigLIP features, add the video's cosine with it
     centre: bool = False  # take the training mean from features, and normalise them and words
     feature_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # before features are projected
+    word_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0  # before word vectors are projected
+    standardise: bool = False  # divide each answer's cosine by its spread over training videos
+    readers: Annotated[int, Field(ge=0, le=64)] = 0  # with "text": heads that vote with the decoder
     name: str = "plug-in"  # the backbone
 
     def backbone(self, info: FeatureInfo) -> Backbone:
@@ -102,10 +106,16 @@ class VideoQAModel(nn.Module):
         self.info = info
         self.open_ended = answers is not None
         self.text_encoder = text_encoder
+        self.word_drop = nn.Dropout(config.word_dropout)
         self.word_projection = config.projection(text_encoder.width, "text encoder's vectors")
         self.frame_centre = config.centring(info.frame_width)
         self.backbone = config.backbone(info)
         self.scorer = scorer
+        widths = text_encoder.width, info.frame_width
+        self.readers = nn.ModuleList(
+            Reader(config.sizes(), *widths, config.word_dropout, config.feature_dropout)
+            for _ in range(0 if scorer is None else scorer.voters - 1)
+        )
         self.word_norm = nn.LayerNorm(config.width) if config.centre else nn.Identity()
         has_ends = config.decoder and self.open_ended and config.open_query == "ends"
         self.ends = QuestionEnds(config.width) if has_ends else None
@@ -138,44 +148,48 @@ class VideoQAModel(nn.Module):
         option_text = option_ids, option_attention_mask, option_embeds
 
         if has_options and not self.config.decoder:
-            logits, evidence = self._each_option(video, *self._read(*option_text), option_mask)
+            options, mask = self._encode(*option_text)
+            logits, evidence = self._each_option(video, self._project(options), mask, option_mask)
         else:
-            words, word_mask = self._read(input_ids, attention_mask, inputs_embeds)
+            encoded, word_mask = self._encode(input_ids, attention_mask, inputs_embeds)
+            words = self._project(encoded)
             evidence = self.backbone(video, words, word_mask)
             if has_options:
-                options, _ = self._read(*option_text, length=1)  # [CLS] stands for the option
-                logits = self.head(options[:, :, 0], option_mask, evidence.tokens, evidence.weights)
+                options = self._project(self._encode(*option_text)[0][:, :, 0])  # their [CLS]
+                logits = self.head(options, option_mask, evidence.tokens, evidence.weights)
             else:
-                logits = self._open_ended(evidence, words, word_mask, option_vectors)
-        if option_mask is not None:
-            logits = logits.masked_fill(option_mask == 0, -torch.inf)
-        loss = None if labels is None else answer_loss(logits, labels, evidence.penalty)
-        return VideoQAOutput(logits, loss, evidence.rationale)
+                logits = self._decode(evidence, words, word_mask)
+            if self.scorer is not None:  # then that was the decoded query, and no logits yet
+                ends = question_ends(encoded, word_mask)
+                opinions = [logits, *(reader(ends, evidence.features) for reader in self.readers)]
+                logits = self.scorer(torch.stack(opinions, 1), evidence.features, option_vectors)
 
-    def _read(
-        self, ids: Any, mask: Tensor | None, embeds: Any, length: int | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The first `length` words (..., L, D) of texts (..., L), and their mask."""
+        votes = logits if self.scorer is not None else logits[:, None]  # (B, M, A)
+        if option_mask is not None:
+            votes = votes.masked_fill(option_mask[:, None] == 0, -torch.inf)
+        loss = None if labels is None else answer_loss(votes, labels, evidence.penalty)
+        return VideoQAOutput(votes.mean(1), loss, evidence.rationale)
+
+    def _encode(self, ids: Any, mask: Tensor | None, embeds: Any) -> tuple[Tensor, Tensor]:
+        """The text encoder's vectors (..., L, ·) of texts (..., L), and their mask."""
         if mask is None:
             mask = torch.ones_like(ids if embeds is None else embeds[..., 0])
         if embeds is None:
             embeds = self.text_encoder(ids.flatten(0, -2), mask.flatten(0, -2))
             embeds = embeds.view(*ids.shape, -1)
-        words = self.word_norm(self.word_projection(embeds[..., :length, :]))
-        return words, mask[..., :length].bool()
+        return embeds, mask.bool()
 
-    def _open_ended(
-        self, evidence: Evidence, words: Tensor, word_mask: Tensor, option_vectors: Tensor | None
-    ) -> Tensor:
-        if self.config.decoder:
-            query = (self.ends or weighted_mean)(words, word_mask)
-            output: Tensor = self.head(query, evidence.tokens, evidence.weights)
-        else:
-            output = weighted_mean(evidence.tokens, evidence.weights)
-            if self.scorer is None:
-                output = read_out(self.head, output)
-        if self.scorer is not None:
-            output = self.scorer(output, evidence.features, option_vectors)
+    def _project(self, encoded: Tensor) -> Tensor:
+        words: Tensor = self.word_norm(self.word_projection(self.word_drop(encoded)))
+        return words
+
+    def _decode(self, evidence: Evidence, words: Tensor, word_mask: Tensor) -> Tensor:
+        """Logits over the vocabulary or, for a scorer, one vector (B, D)."""
+        if not self.config.decoder:
+            pooled = weighted_mean(evidence.tokens, evidence.weights)
+            return read_out(self.head, pooled) if self.scorer is None else pooled
+        query = (self.ends or weighted_mean)(words, word_mask)
+        output: Tensor = self.head(query, evidence.tokens, evidence.weights)
         return output
 
     def _each_option(
@@ -218,10 +232,14 @@ def _head(config: ModelConfig, answers: int | None, by_text: bool) -> nn.Module 
     return OpenDecoder(config.sizes(), None if by_text else answers, config.open_query == "learned")
 
 
-def answer_loss(logits: Tensor, labels: Tensor, penalty: Tensor | None) -> Tensor:
-    """Cross-entropy plus `penalty` (B,), averaged over the questions that have a label."""
+def answer_loss(votes: Tensor, labels: Tensor, penalty: Tensor | None) -> Tensor:
+    """The cross-entropy of `votes` (B, M, A) plus `penalty` (B,), for each vote with a label."""
+    voters = votes.shape[1]
     known = labels != NO_LABEL
-    total = functional.cross_entropy(logits, labels, ignore_index=NO_LABEL, reduction="sum")
+    each = labels[:, None].expand(-1, voters).flatten()
+    total = functional.cross_entropy(
+        votes.flatten(0, 1), each, ignore_index=NO_LABEL, reduction="sum"
+    )
     if penalty is not None:
         total = total + (penalty * known).sum()
-    return total / known.sum().clamp(min=1)
+    return total / (voters * known.sum().clamp(min=1))
