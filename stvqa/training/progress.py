@@ -81,9 +81,9 @@ def load_probes(probes: nn.Module, run: Path) -> None:
         stored = load_file(file)
         probes.load_state_dict({name: stored[name] for name in names & stored.keys()}, strict=False)
     except (SafetensorError, RuntimeError) as error:
+        cure = ", or delete it to start with new probes" if file.name == PROBES_FILE else ""
         raise InputError(
-            f"{file} is damaged or is of another model: {str(error):.200}. "
-            "Restore it, or delete it to start with new probes."
+            f"{file} is damaged or is of another model: {str(error):.200}. Restore it{cure}."
         ) from None
 
 # %% ../../nbs/training/progress.ipynb #c0b76247
