@@ -110,7 +110,7 @@ def legend(frames: Sequence[Frame]) -> str:
         parts = [f"{kept} of {len(frames)} frames kept."]
         counting = len(best_frames(frames))
         if counting < kept:
-            parts.append(f"Nearly all the weight is on {counting}.")
+            parts.append(f"Nearly all the relevance is on {counting}.")
     else:
         parts = [f"All {len(frames)} frames score alike, so none stands out."]
     shown = [box for frame in best_frames(frames) for box in best_boxes(frame)]
