@@ -2358,6 +2358,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'stvqa/videoqa/text_scorer.py'),
                                            'stvqa.videoqa.text_scorer.TextScorer.__init__': ( 'videoqa/text_scorer.html#textscorer.__init__',
                                                                                               'stvqa/videoqa/text_scorer.py'),
+                                           'stvqa.videoqa.text_scorer.TextScorer._keep_spread': ( 'videoqa/text_scorer.html#textscorer._keep_spread',
+                                                                                                  'stvqa/videoqa/text_scorer.py'),
                                            'stvqa.videoqa.text_scorer.TextScorer._spread': ( 'videoqa/text_scorer.html#textscorer._spread',
                                                                                              'stvqa/videoqa/text_scorer.py'),
                                            'stvqa.videoqa.text_scorer.TextScorer.centred': ( 'videoqa/text_scorer.html#textscorer.centred',

@@ -23,6 +23,7 @@ from stvqa.training.task import Shard
 from stvqa.transtr.rationalization import Selector
 from stvqa.transtr.relevance import Ranker
 from stvqa.videoqa.frozen_text import CAPTIONS, FrozenText
+from stvqa.videoqa.text_scorer import TextScorer
 
 KINDS = {
     "what animal is it": ["cat", "dog", "horse", "bird", "fish"],
@@ -184,3 +185,23 @@ def test_five_options_hold_the_right_answer_once(rows):
         assert len(set(after.options)) == len(after.options) == min(5, len(set(rows)))
         if len({row for row in rows if row[0] == before.question}) >= 5:
             assert all(option.startswith(before.question) for option in after.options)
+
+
+@given(st.integers(0, 99), st.integers(1, 4))
+def test_a_standardised_answer_scores_alike_as_an_option_and_after_loading(seed, voters):
+    torch.manual_seed(seed)
+    answers = torch.randn(6, 8 + 12)
+    scorer, loaded = (TextScorer(16, 8, 12, 6, standardise=True, voters=voters) for _ in range(2))
+    scorer.fit(answers)
+    scorer.set_vocabulary(answers, torch.ones(6))
+    videos = torch.randn(2000, 12) * torch.linspace(0.2, 3, 12)
+    scorer.fit_spread(videos, answers)
+    loaded.load_state_dict(scorer.state_dict())
+
+    decoded = torch.randn(len(videos), voters, 16)
+    logits = scorer(decoded, videos, None) - scorer.log_prior
+    spreads = logits[:, 0].std(0)
+    assert spreads.max() / spreads.min() < 1.05
+    torch.testing.assert_close(loaded(decoded, videos, None) - scorer.log_prior, logits)
+    as_options = scorer(decoded[:1], videos[:1], answers[None])
+    torch.testing.assert_close(as_options, logits[:1], atol=0.02, rtol=0)

@@ -27,6 +27,7 @@ class TextScorer(nn.Module):
     vocabulary: Tensor
     log_prior: Tensor
     covariance: Tensor | None
+    vocabulary_spread: Tensor
 
     def __init__(
         self,
@@ -48,6 +49,8 @@ class TextScorer(nn.Module):
         self.register_buffer("log_prior", torch.zeros(answers))
         has_spread = standardise and image_width
         self.register_buffer("covariance", torch.eye(image_width) if has_spread else None)
+        self.register_buffer("vocabulary_spread", torch.ones(answers), persistent=False)
+        self.register_load_state_dict_post_hook(TextScorer._keep_spread)  # type: ignore[no-untyped-call]
 
     def fit_spread(self, videos: Tensor, answers: Tensor) -> None:
         """Learn how cosines vary over centred `videos` (n, image_width), for raw `answers`."""
@@ -58,6 +61,13 @@ class TextScorer(nn.Module):
         self.covariance.copy_(videos.T @ videos + EVEN_VIDEOS * even)
         captions = self.centred(answers.float())[:, self.widths[0] :]
         self.covariance /= self._spread(captions).mean().square().clamp(min=1e-6)
+        self._keep_spread()
+
+    def _keep_spread(self, *_: object) -> None:
+        """Work out the vocabulary's spread once: it would be most of the cost of one answer."""
+        if self.covariance is not None:
+            captions = self.vocabulary[:, self.widths[0] :].to(self.covariance.dtype)
+            self.vocabulary_spread.copy_(self._spread(captions))
 
     def _spread(self, captions: Tensor) -> Tensor:
         """How far the cosine of each of `captions` varies between videos; 1 is usual."""
@@ -78,6 +88,7 @@ class TextScorer(nn.Module):
         """Store the open-ended answers, with how often each is right in training."""
         self.vocabulary.copy_(self.centred(vectors))
         self.log_prior.copy_((counts / counts.sum()).log())
+        self._keep_spread()
 
     def resemblance(self, features: Tensor) -> Tensor:
         """The cosine (B, V) of centred SigLIP `features` with each answer of the vocabulary."""
@@ -100,7 +111,8 @@ class TextScorer(nn.Module):
                 gate = SIMILARITY_SCALE * self.gamma + self.gate(decoded.to(dtype)) @ text.mT
                 cosine = functional.normalize(seen.to(dtype), dim=-1)[:, None] @ image.mT
                 if self.covariance is not None:
-                    cosine = cosine / self._spread(image).unsqueeze(-2)
+                    spread = self.vocabulary_spread if options is None else self._spread(image)
+                    cosine = cosine / spread.unsqueeze(-2)
                 logits = logits + gate * cosine
         return logits + self.log_prior if options is None else logits
 
