@@ -71,6 +71,7 @@ class TextScorer(nn.Module):
 
     def _spread(self, captions: Tensor) -> Tensor:
         """How far the cosine of each of `captions` varies between videos; 1 is usual."""
+        assert self.covariance is not None
         return ((captions @ self.covariance) * captions).sum(-1).clamp(min=1e-6).sqrt()
 
     def fit(self, vectors: Tensor) -> None:
