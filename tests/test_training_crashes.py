@@ -92,7 +92,8 @@ def test_a_full_disk_is_reported_and_the_last_save_survives(own_data, tmp_path):
 def test_two_processes_give_the_gradients_and_scores_of_one(own_data, tmp_path):
     # The batch of five is odd, so the two parts differ in size.
     own_data |= {"steps": 1, "method": "hard", "dropout": 0, "clip_norm": None}
-    own_data |= {"feature_dropout": 0, "matching": 0}  # they too see only a process's own part
+    # These too see only a process's own part.
+    own_data |= {"feature_dropout": 0, "word_dropout": 0, "matching": 0}
     one = tmp_path / "one"
     two = tmp_path / "two"
     alone = train("custom", one, own_data)
