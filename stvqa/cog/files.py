@@ -9,6 +9,7 @@ __all__ = ['MAX_THINGS', 'stored', 'to_line', 'from_line', 'split_of', 'find_fil
 # %% ../../nbs/cog/files.ipynb #945f3318
 import gzip
 import hashlib
+import json
 import math
 import re
 import zipfile
@@ -19,7 +20,7 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
 from .generator import MAX_COG_FRAMES, Variant, generate, reach, variant_named
 from .language import FAMILIES, parse
@@ -30,6 +31,8 @@ from ..storage import exclusive, replacing
 
 # %% ../../nbs/cog/files.ipynb #1f3d0f64
 MAX_THINGS = 63  # in one frame
+_DECIMALS = [repr(place / EXTENT) for place in range(EXTENT + 1)]
+_compact = json.JSONEncoder(separators=(",", ": ")).encode
 _COLORS = {name: name for name in COLORS}  # a look-up checks a name, and shares its string
 _SHAPES = {name: name for name in SHAPES}
 _ANSWERS: dict[str, str | None] = {"invalid": None, **{name: name for name in ANSWERS}}
@@ -48,24 +51,18 @@ def to_line(example: CogExample) -> str:
     for t, things in enumerate(example.scene):
         for it in things:
             frames[it] = [*frames.pop(it, ()), t]  # which lists things by their last frame
-    objects = [
-        {
-            "color": it.color,
-            "epochs": epochs[0] if len(epochs) == 1 else epochs,
-            "is_distractor": bool(it.distractor),
-            "location": [it.x / EXTENT, it.y / EXTENT],
-            "shape": it.shape,
-        }
+    # Formatted by hand: dictionaries and a JSON encoder make generating about a tenth slower.
+    objects = ",".join(
+        f'{{"color": "{it.color}","epochs": {epochs[0] if len(epochs) == 1 else _compact(epochs)},'
+        f'"is_distractor": {"true" if it.distractor else "false"},'
+        f'"location": [{_DECIMALS[it.x]},{_DECIMALS[it.y]}],"shape": "{it.shape}"}}'
         for it, epochs in frames.items()
-    ]
-    row = {
-        "answers": [stored(answer) for answer in example.answers],
-        "epochs": len(example.scene),
-        "family": example.family,
-        "objects": objects,
-        "question": example.question,
-    }
-    return to_json(row).replace(b'":', b'": ').decode()  # the official files space their keys so
+    )
+    return (
+        f'{{"answers": {_compact([stored(answer) for answer in example.answers])},'
+        f'"epochs": {len(example.scene)},"family": "{example.family}",'
+        f'"objects": [{objects}],"question": {_compact(example.question)}}}'
+    )
 
 # %% ../../nbs/cog/files.ipynb #200f8397
 def _position(pair: Any) -> tuple[int, int]:
